@@ -1,0 +1,1 @@
+"""Every private torch name that splitlab uses, so that a new torch release has one place to break."""

@@ -1,0 +1,74 @@
+"""Nests: tensors held in tuples, lists, dicts, dataclasses or plain objects, to any depth."""
+
+import copy
+import dataclasses
+import types
+from collections import deque
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from torch import Tensor
+
+_ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
+
+
+def tensors_in(nest: Any) -> list[Tensor]:
+    """The tensors in ``nest``, in order. One that occurs twice is listed twice.
+
+    >>> import torch
+    >>> tensors_in({"a": torch.ones(1), "b": ["text", torch.zeros(1)]})
+    [tensor([1.]), tensor([0.])]
+    """
+    found: list[Tensor] = []
+
+    def note(tensor: Tensor) -> Tensor:
+        found.append(tensor)
+        return tensor
+
+    map_tensors(note, nest)
+    return found
+
+
+def with_tensors(nest: Any, tensors: Iterable[Any]) -> Any:
+    """``nest`` with its tensors replaced by ``tensors``, in the order of :func:`tensors_in`."""
+    remaining = iter(tensors)
+    return map_tensors(lambda _: next(remaining), nest)
+
+
+def map_tensors(fn: Callable[[Tensor], Any], nest: Any, _open: tuple[int, ...] = ()) -> Any:
+    """``nest`` with ``fn(t)`` for each tensor ``t``. A container is copied only if something in it changes."""
+    if isinstance(nest, Tensor):
+        return fn(nest)
+    if type(nest) in _ATOMS or id(nest) in _open:
+        return nest
+    inside = (*_open, id(nest))
+    changed = {key: new for key, old in children(nest).items() if (new := map_tensors(fn, old, inside)) is not old}
+    return _replace(nest, changed) if changed else nest
+
+
+def children(nest: Any) -> dict[Any, Any]:
+    """What a container holds, by index, key or attribute name. Modules and other callables hold nothing."""
+    if isinstance(nest, tuple | list | deque):
+        return dict(enumerate(nest))
+    if isinstance(nest, dict):
+        return nest
+    if callable(nest) or isinstance(nest, types.ModuleType):
+        return {}
+    if hasattr(nest, "__dict__"):
+        return vars(nest)
+    if dataclasses.is_dataclass(nest):
+        return {field.name: getattr(nest, field.name) for field in dataclasses.fields(nest)}
+    return {}
+
+
+def _replace(nest: Any, changed: dict[Any, Any]) -> Any:
+    if isinstance(nest, tuple):
+        items = [changed.get(index, item) for index, item in enumerate(nest)]
+        return getattr(nest, "_make", type(nest))(items)
+    twin = copy.copy(nest)
+    for key, value in changed.items():
+        if isinstance(twin, list | deque | dict):
+            twin[key] = value
+        else:
+            object.__setattr__(twin, key, value)  # A frozen dataclass refuses setattr.
+    return twin

@@ -1,0 +1,1 @@
+"""What the notebooks need: data, models, widgets and exercise checks."""

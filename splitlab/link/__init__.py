@@ -1,0 +1,1 @@
+"""Worker processes and the messages that reach them. Knows nothing of training."""

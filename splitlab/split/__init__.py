@@ -1,0 +1,1 @@
+"""Cut a model, and run its parts in different places."""
