@@ -1,0 +1,113 @@
+"""The two halves of every cut: start a new graph from some tensors, and continue backward in the old one."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .errors import SplitlabError
+from .internals.tensors import version_of
+from .nest import map_tensors, tensors_in
+
+
+class Boundary:
+    """Copies of a nest's tensors that start a new graph, and the gradients that reach them.
+
+    ``sources`` are the distinct tensors that require a gradient, and ``grads[i]`` is what has arrived for
+    ``sources[i]``, or None. ``copy=False`` is for tensors that nothing else holds.
+    """
+
+    def __init__(self, nest: Any, device: torch.device | str | None = None, copy: bool = True) -> None:
+        self.sources: list[Tensor] = []
+        self.grads: list[Tensor | None] = []
+        entered: dict[int, tuple[Tensor, Tensor]] = {}
+
+        def enter(source: Tensor) -> Tensor:
+            if id(source) not in entered:
+                value = source.detach().to(device)
+                if copy and value.device == source.device:
+                    value = _copy(value)
+                if source.requires_grad:
+                    value = _Entry.apply(value.requires_grad_(), self.grads, len(self.grads))
+                    self.sources.append(source)
+                    self.grads.append(None)
+                entered[id(source)] = source, value
+            return entered[id(source)][1]
+
+        self.value = map_tensors(enter, nest)
+        shared = {id(tensor) for tensor in overlapping([source for source, _ in entered.values()])}
+        self._aliased = [(value, version_of(value)) for key, (_, value) in entered.items() if key in shared]
+
+    def check_aliases(self) -> None:
+        """Refuse if the far side changed, in place, a tensor that was a view of another one."""
+        if any(version_of(value) != version for value, version in self._aliased):
+            raise SplitlabError(
+                "two tensors that cross the cut share memory, and one was changed in place after it. Uncut, the other "
+                "would change too. Make that operation out of place, or send one tensor and take the view after the cut."
+            )
+
+    def take_grads(self) -> list[Tensor | None]:
+        """The gradients so far. What arrives later starts from nothing."""
+        self.check_aliases()
+        grads, self.grads[:] = list(self.grads), [None] * len(self.grads)
+        return grads
+
+
+class _Entry(torch.autograd.Function):
+    """Stands between a leaf and its users, since autograd forbids an in-place operation on a leaf.
+
+    It also keeps the gradient in the memory layout that it arrives in, where ``leaf.grad`` would rearrange it: the
+    layout decides the order of later sums, and so their last bits.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, leaf: Tensor, grads: list[Tensor | None], index: int) -> Tensor:
+        ctx.grads, ctx.index = grads, index
+        ctx.set_materialize_grads(False)
+        return leaf.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[None, None, None]:
+        if grad is not None:
+            earlier = ctx.grads[ctx.index]
+            ctx.grads[ctx.index] = _copy(grad) if earlier is None else earlier + grad
+        return None, None, None
+
+
+def continue_backward(sources: Sequence[Tensor], grads: Sequence[Tensor | None], retain_graph: bool = False) -> None:
+    """Backpropagate ``grads[i]`` from ``sources[i]``, all in one pass. None stands for an unused tensor."""
+    used = [(source, grad.to(source.device)) for source, grad in zip(sources, grads, strict=True) if grad is not None]
+    if used:
+        torch.autograd.backward(*zip(*used, strict=True), retain_graph=retain_graph)
+
+
+def grad_sources(nest: Any) -> list[Tensor]:
+    """The tensors of ``nest`` that a :class:`Boundary` would list as its ``sources``."""
+    return list({id(tensor): tensor for tensor in tensors_in(nest) if tensor.requires_grad}.values())
+
+
+def overlapping(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """Those of the distinct ``tensors`` that may share an element with another."""
+    if len(tensors) < 2:
+        return []
+    dense = [tensor for tensor in tensors if tensor.layout == torch.strided and tensor.numel()]
+    found: dict[int, Tensor] = {}
+    reach, holder = 0, None
+    for tensor in sorted(dense, key=Tensor.data_ptr):
+        if holder is not None and tensor.data_ptr() < reach:
+            found |= {id(holder): holder, id(tensor): tensor}
+        if (end := tensor.data_ptr() + _span(tensor) * tensor.element_size()) > reach:
+            reach, holder = end, tensor
+    return list(found.values())
+
+
+def _span(tensor: Tensor) -> int:
+    return 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+
+
+def _copy(tensor: Tensor) -> Tensor:
+    """A copy with the same strides, which ``clone`` keeps only for a tensor without gaps or repeats."""
+    if tensor.layout != torch.strided or tensor.requires_grad or tensor.is_contiguous():
+        return tensor.clone()
+    return tensor.as_strided((_span(tensor),), (1,)).clone().as_strided(tensor.shape, tensor.stride()).detach()
