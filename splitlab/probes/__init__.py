@@ -1,0 +1,1 @@
+"""Instruments to point at a running model: its gradients, its memory, and whether its backward is right."""
