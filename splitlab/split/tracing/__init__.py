@@ -1,0 +1,1 @@
+"""Cutting an unmodified model into stages."""
