@@ -1,0 +1,64 @@
+"""What a node produced and when it was made, and the memory under a tensor."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import Node
+
+without_overrides = torch._C.DisableTorchFunction
+"""A block in which tensor subclasses and function modes don't see what is read."""
+
+
+class Layout(NamedTuple):
+    shape: tuple[int, ...] | None
+    dtype: torch.dtype
+    device: torch.device
+
+
+def results_of(node: Node) -> list[Layout]:
+    """The tensors that ``node``'s forward operation returned. A nested or undefined one has no shape."""
+    results: Any = node._input_metadata
+    return [Layout(None if m.is_cpp_nested_tensor else _plain(m.shape), m.dtype, m.device) for m in results]
+
+
+def shape_of(tensor: Tensor) -> tuple[int, ...] | None:
+    return None if tensor.is_nested else _plain(tensor.shape)
+
+
+def _plain(shape: Any) -> tuple[int, ...] | None:
+    """A jagged dimension is a symbol whose number differs from run to run."""
+    return tuple(shape) if all(type(size) is int for size in shape) else None
+
+
+def birth(node: Node) -> int:
+    """A thread numbers its nodes as it makes them. A leaf's node has no such number."""
+    return node._sequence_nr()  # type: ignore[attr-defined]
+
+
+def next_birth() -> int:
+    """The number that this thread's next node will get."""
+    return torch._C._autograd._get_sequence_nr()
+
+
+def base_of(tensor: Tensor) -> Tensor:
+    """The tensor that ``tensor`` is a view of, or itself."""
+    return tensor if tensor._base is None else tensor._base
+
+
+def storages_of(tensor: Tensor) -> dict[int, int]:
+    """The bytes of each block of memory that ``tensor`` keeps alive, by a key that its views share."""
+    if hasattr(tensor, "__tensor_flatten__"):
+        parts = [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
+    elif tensor.is_sparse:
+        parts = [tensor._indices(), tensor._values()]
+    elif tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
+        parts = [(plain := tensor.detach()).values(), plain.crow_indices(), plain.col_indices()]
+    elif tensor.layout in (torch.sparse_csc, torch.sparse_bsc):
+        parts = [(plain := tensor.detach()).values(), plain.ccol_indices(), plain.row_indices()]
+    elif tensor.is_mkldnn:
+        return {tensor._cdata: tensor.numel() * tensor.element_size()}
+    else:
+        storage = tensor.untyped_storage()
+        return {storage._cdata: storage.nbytes()}
+    return {key: size for part in parts if isinstance(part, Tensor) for key, size in storages_of(part).items()}

@@ -1,0 +1,84 @@
+"""What a snapshot is made of: numbers and text, never a tensor or an autograd node."""
+
+from collections.abc import Iterable
+from typing import Literal, NamedTuple
+
+Shape = tuple[int, ...] | None
+Kind = Literal["activation", "parameter", "leaf", "number"]
+State = Literal["live", "freed", "packed", "recomputed", "overwritten"]
+
+MOST_OWNERS = 4
+
+
+class Saved(NamedTuple):
+    """One thing that a node saved for backward. Of a freed one, torch remembers only the slot."""
+
+    slot: str
+    state: State
+    kind: Kind | None = None
+    name: str | None = None
+    shape: Shape = None
+    bytes: int = 0
+    device: str | None = None
+    storages: tuple[tuple[int, int], ...] = ()
+    """A (key, bytes) pair for each block of memory that it keeps alive. Views share a key."""
+
+
+class Call(NamedTuple):
+    """One call of a module."""
+
+    name: str
+    type: str = ""
+    number: int = 0
+
+
+Path = tuple[Call, ...]
+
+
+class Node(NamedTuple):
+    """An operation, or a leaf that collects a gradient."""
+
+    op: str
+    kind: Literal["operation", "parameter", "leaf"]
+    name: str | None
+    shapes: tuple[Shape, ...]
+    dtype: str
+    device: str
+    inputs: tuple[int, ...]
+    """Positions in ``Graph.nodes``."""
+    saved: tuple[Saved, ...]
+    outputs: tuple[str, ...]
+    """The outputs that depend on it: the first ``MOST_OWNERS`` of them."""
+    has_grad: bool
+    path: Path = ()
+    """The module calls that it was made in, outermost first."""
+
+    @property
+    def shared(self) -> bool:
+        return len(self.outputs) > 1
+
+    @property
+    def module(self) -> str | None:
+        return self.path[-1].name if self.path else None
+
+
+class Output(NamedTuple):
+    name: str
+    node: int
+    shape: Shape
+
+
+class Snapshot(NamedTuple):
+    nodes: tuple[Node, ...]
+    outputs: tuple[Output, ...]
+    modules: Literal["recorded", "inferred"]
+    notes: tuple[str, ...]
+
+
+def total_bytes(saved: Iterable[Saved]) -> int:
+    """The memory that ``saved`` keeps alive, each storage once."""
+    return sum(dict(storage for item in saved for storage in item.storages).values())
+
+
+def bytes_of(nodes: Iterable[Node], parameters: bool) -> int:
+    return total_bytes(item for node in nodes for item in node.saved if (item.kind == "parameter") == parameters)

@@ -1,0 +1,128 @@
+"""Decide which operations share a box: by module, by repetition and, as a last resort, by stretch."""
+
+import itertools
+from collections.abc import Hashable, Iterator, Sequence
+from typing import NamedTuple
+
+from .data import Call, Node
+from .repeats import find_runs
+
+MOST_ROWS = 8
+
+
+class Group(NamedTuple):
+    """The operations in one box. ``turns`` has a list of them for each repetition, or just one list."""
+
+    turns: list[list[int]]
+    calls: list[Call]
+    """The module call that each turn is, if the box is a module."""
+    run: int | None = None
+
+    @property
+    def members(self) -> list[int]:
+        return [index for turn in self.turns for index in turn]
+
+    @property
+    def single(self) -> bool:
+        """Whether it shows one operation in full."""
+        return not self.calls and len(self.turns[0]) == 1
+
+
+def fold(nodes: Sequence[Node], depth: int | None, lines: float) -> tuple[list[Group], int | None]:
+    """The groups, and their module depth. With no ``depth``, the most detailed that fit in about ``lines`` lines."""
+    if depth is not None:
+        return _repeated(nodes, _by_module(nodes, depth), shapes=True), depth
+    best = _by_module(nodes, None), depth
+    if _height(nodes, best[0]) <= lines:
+        return best
+    for groups, level in _candidates(nodes):
+        if _height(nodes, groups) <= lines:
+            return groups, level
+        if len(groups) < len(best[0]):
+            best = groups, level
+    return _by_stretch(nodes, best[0], max(2, int(lines / 9))), best[1]
+
+
+def _candidates(nodes: Sequence[Node]) -> Iterator[tuple[list[Group], int | None]]:
+    deepest = max(len(node.path) for node in nodes)
+    for shapes in (True, False):
+        for level in (None, *range(deepest, 0, -1)):
+            groups = _by_module(nodes, level)
+            if level is None or len(groups) > 3:  # One box for the whole model shows nothing.
+                yield _repeated(nodes, groups, shapes), level
+
+
+def _height(nodes: Sequence[Node], groups: list[Group]) -> float:
+    return sum(3.2 + (min(len(nodes[group.turns[0][0]].saved), MOST_ROWS) if group.single else 3) for group in groups)
+
+
+def _by_module(nodes: Sequence[Node], depth: int | None) -> list[Group]:
+    """A group for each call of a module ``depth`` levels down or with no module inside, and for each other operation."""
+    operations = [index for index, node in enumerate(nodes) if node.kind == "operation"]
+    if not depth:
+        return [Group([[index]], []) for index in operations]
+    parents = {call for path in {node.path[:depth] for node in nodes} for call in path[:-1]}
+    groups = []
+    for path, indices in itertools.groupby(operations, key=lambda index: nodes[index].path[:depth]):
+        if path and path[-1] not in parents:
+            groups.append(Group([list(indices)], [path[-1]]))
+        else:
+            groups += [Group([[index]], []) for index in indices]
+    return groups
+
+
+def _repeated(nodes: Sequence[Node], groups: list[Group], shapes: bool) -> list[Group]:
+    """Lay the turns of each repetition on top of each other."""
+
+    def look(group: Group) -> Hashable:
+        members = [nodes[index] for index in group.turns[0]]
+        return tuple(call.type for call in group.calls), *[
+            (node.op, node.shared, node.device, shapes and node.shapes) for node in members
+        ]
+
+    folded: list[Group] = []
+    done = 0
+    for number, run in enumerate(find_runs([look(group) for group in groups], _seams(nodes, groups))):
+        if sum(len(group.turns[0]) for group in groups[run.start + run.period : run.stop]) < 4:
+            continue  # A frame takes more room than it would spare.
+        folded += groups[done : run.start]
+        for first in range(run.start, run.start + run.period):
+            alike = groups[first : run.stop : run.period]
+            folded.append(
+                Group([group.turns[0] for group in alike], [c for group in alike for c in group.calls], number)
+            )
+        done = run.stop
+    return folded + groups[done:]
+
+
+def _seams(nodes: Sequence[Node], groups: list[Group]) -> list[int]:
+    """How many earlier results are still needed at the start of each group."""
+    place = {index: number for number, group in enumerate(groups) for turn in group.turns for index in turn}
+    last_use = {source: number for index, number in place.items() for source in nodes[index].inputs if source in place}
+    change = [0] * (len(groups) + 1)
+    for source, number in last_use.items():
+        if number > place[source]:
+            change[place[source] + 1] += 1
+            change[number + 1] -= 1
+    return list(itertools.accumulate(change))
+
+
+def _by_stretch(nodes: Sequence[Node], groups: list[Group], count: int) -> list[Group]:
+    """About ``count`` groups, each a stretch of neighbours, parted where few results cross."""
+    size = -(-len(groups) // count)
+    runs = [list(run) for _, run in itertools.groupby(groups, key=lambda group: group.run)]
+    if len(runs) > count / 2:  # Too many frames to keep.
+        runs = [[Group([[index]], []) for index in sorted(index for group in groups for index in group.members)]]
+        size = -(-len(runs[0]) // count)
+    merged = []
+    for run in runs:
+        seams, start = _seams(nodes, run), 0
+        while start < len(run):
+            stop = len(run)
+            if start + size + size // 2 < stop:
+                stop = min(range(start + size - size // 3, start + size + size // 2 + 1), key=seams.__getitem__)
+            part = run[start:stop]
+            turns = [list(itertools.chain(*turn)) for turn in zip(*(group.turns for group in part), strict=True)]
+            merged.append(part[0] if len(part) == 1 else Group(turns, [], part[0].run))
+            start = stop
+    return merged

@@ -1,0 +1,80 @@
+"""Describe what each node holds for backward."""
+
+from collections.abc import Iterable, Iterator
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import Node
+
+from ..core.internals.anatomy import base_of, shape_of, storages_of
+from ..core.internals.saved import checkpoint_inputs, overwritten, saved_slots
+from ..core.nest import children
+from .data import Kind, Saved, State
+
+
+class Holdings:
+    """Recognizes a saved tensor by its memory, since a node often saves a view or a detached twin of it."""
+
+    def __init__(self, known: Iterable[tuple[str | None, Tensor]]) -> None:
+        self.names: dict[int, str | None] = {}
+        self.owners: dict[int, Tensor] = {}
+        self.keys: dict[int, int] = {}
+        self.checkpoints: set[object] = set()
+        for name, tensor in known:
+            self.names.setdefault(id(tensor), name)
+            for storage in storages_of(tensor):
+                self.owners.setdefault(storage, tensor)
+
+    def of(self, node: Node) -> Iterator[Saved]:
+        for slot in saved_slots(node):
+            if slot.state == "freed":
+                yield Saved(slot.name, "freed")
+            elif slot.state == "live":
+                yield self._describe(slot.name, "overwritten" if overwritten(node, slot) else "live", slot.data)
+            elif (inputs := checkpoint_inputs(slot)) is not None:
+                if slot.unpack_hook not in self.checkpoints:
+                    self.checkpoints.add(slot.unpack_hook)
+                    yield from (self._describe("checkpoint input", "live", tensor) for tensor in inputs)
+                yield Saved(slot.name, "recomputed")
+            else:
+                packed = [self._describe(slot.name, "packed", tensor) for tensor in _directly_in(slot.data)]
+                yield from packed or [Saved(slot.name, "packed")]
+        # A custom Function may keep tensors on ctx, and backward never frees those.
+        for attribute, value in getattr(node, "__dict__", {}).items():
+            yield from (self._describe(f"ctx.{attribute}", "live", tensor) for tensor in _directly_in(value))
+
+    def _describe(self, slot: str, state: State, tensor: Tensor) -> Saved:
+        if _is_python_number(tensor):
+            return Saved(slot, state, "number")
+        storages = storages_of(tensor)
+        owner = base_of(tensor)
+        if id(tensor) in self.names:
+            owner = tensor
+        elif id(owner) not in self.names:
+            owner = self.owners.get(next(iter(storages), 0), owner)
+        kind: Kind = "activation"
+        if isinstance(owner, nn.Parameter):
+            kind = "parameter"
+        elif owner.is_leaf and owner.requires_grad:
+            kind = "leaf"
+        size = tensor.numel() * tensor.element_size() if tensor.layout == torch.strided else sum(storages.values())
+        # Addresses differ from run to run, so number the storages as they come.
+        numbered = tuple((self.keys.setdefault(key, len(self.keys)), held) for key, held in storages.items())
+        return Saved(slot, state, kind, self.names.get(id(owner)), shape_of(tensor), size, str(tensor.device), numbered)
+
+
+def _directly_in(value: object) -> list[Tensor]:
+    """One level only: deeper down, a hook's handle may lead to a store that holds every node's tensors."""
+    return [
+        item
+        for item in ([value] if isinstance(value, Tensor) else children(value).values())
+        if isinstance(item, Tensor)
+    ]
+
+
+def _is_python_number(tensor: Tensor) -> bool:
+    """The 2 in ``w * 2`` is saved as a tensor, which gives itself away by yielding in type promotion."""
+    if tensor.dim() or tensor.dtype not in (torch.float64, torch.int64):
+        return False
+    narrow = torch.float16 if tensor.is_floating_point() else torch.int8
+    return torch.result_type(tensor, torch.empty((), dtype=narrow, device="cpu")) == narrow

@@ -1,0 +1,135 @@
+"""Read a live autograd graph into plain data, changing nothing."""
+
+from collections import Counter
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import Node as LiveNode
+
+from ..core.internals.anatomy import birth, results_of, shape_of, without_overrides
+from ..core.internals.saved import hides_slots
+from ..core.text import listing
+from ..core.walk import walk
+from .data import MOST_OWNERS, Node, Output, Snapshot
+from .holdings import Holdings
+from .infer import inferred_paths
+from .names import Model, named_modules, named_outputs, named_tensors
+from .record import recorded_paths
+
+_LEAF = "torch::autograd::AccumulateGrad"
+
+
+def take_snapshot(nest: Any, model: Model) -> Snapshot:
+    with without_overrides():
+        named = list(named_tensors(model))
+        aliases: dict[int, list[str]] = {}
+        for name, tensor in named:
+            aliases.setdefault(id(tensor), []).append(name)
+        given = [(name or aliases.get(id(t), ["output"])[0], t) for name, t in named_outputs(nest)]
+        if not given:
+            raise TypeError(
+                f"there is no tensor in this {type(nest).__name__}. Pass a result such as the loss itself, not "
+                "loss.item() or the model; a tuple, list or dict of results works too."
+            )
+        roots = [(name, tensor, root) for name, tensor in given if (root := tensor.grad_fn) is not None]
+        live, inputs = _in_forward_order([root for *_, root in roots])
+        position = {node: index for index, node in enumerate(live)}
+        outputs = tuple(Output(name, position[root], shape_of(tensor)) for name, tensor, root in roots)
+
+        leaves: dict[int, Tensor] = {i: node.variable for i, node in enumerate(live) if node.name() == _LEAF}  # type: ignore[attr-defined]
+        names = {position[t.grad_fn]: name for name, t in reversed(named) if t.grad_fn in position}
+        names |= {index: aliases[id(leaf)][0] for index, leaf in leaves.items() if id(leaf) in aliases}
+        holdings = Holdings([*named, *((None, leaf) for leaf in leaves.values())])
+        owners = _owners(inputs, outputs)
+        nodes = [
+            _read(node, leaves.get(i), names.get(i), inputs[i], owners[i], holdings) for i, node in enumerate(live)
+        ]
+
+        recorded = recorded_paths(live)
+        leaf_names = {index: aliases.get(id(leaf), []) for index, leaf in leaves.items()}
+        paths = recorded or inferred_paths(nodes, leaf_names, dict(named_modules(model)))
+        nodes = [node._replace(path=path) if path else node for node, path in zip(nodes, paths, strict=True)]
+        return Snapshot(tuple(nodes), outputs, "recorded" if recorded else "inferred", _notes(given, named, live))
+
+
+def _in_forward_order(roots: list[LiveNode]) -> tuple[list[LiveNode], list[tuple[int, ...]]]:
+    """The nodes as forward made them, each leaf just before its first use, and the positions of their inputs."""
+    sources = {node: [source for source, _ in node.next_functions if source is not None] for node in walk(roots)}
+    time: dict[LiveNode, int] = {}
+    for node, feeding in sources.items():
+        if node.name() != _LEAF:
+            # Threads count separately, so a node's own number can be lower than its input's.
+            time[node] = max([birth(node), *(time.get(source, 0) for source in feeding)])
+    position: dict[LiveNode, int] = {}
+    for node in sorted(time, key=time.__getitem__):
+        for item in (*sources[node], node):
+            position.setdefault(item, len(position))
+    return list(position), [tuple(position[source] for source in sources[node]) for node in position]
+
+
+def _owners(inputs: list[tuple[int, ...]], outputs: tuple[Output, ...]) -> list[tuple[str, ...]]:
+    """For each node, the first few outputs that depend on it."""
+    owners: list[tuple[int, ...]] = [()] * len(inputs)
+
+    def add(index: int, more: tuple[int, ...]) -> None:
+        if owners[index] != more:
+            owners[index] = tuple(sorted({*owners[index], *more}))[:MOST_OWNERS] if owners[index] else more
+
+    for number, output in enumerate(outputs):
+        add(output.node, (number,))
+    for index in reversed(range(len(inputs))):
+        for source in inputs[index]:
+            add(source, owners[index])
+    named = {numbers: tuple(outputs[number].name for number in numbers) for numbers in set(owners)}
+    return [named[numbers] for numbers in owners]
+
+
+def _read(
+    node: LiveNode,
+    leaf: Tensor | None,
+    name: str | None,
+    inputs: tuple[int, ...],
+    outputs: tuple[str, ...],
+    holdings: Holdings,
+) -> Node:
+    results = results_of(node)
+    return Node(
+        op=node.name().removeprefix("torch::autograd::"),
+        kind="operation" if leaf is None else "parameter" if isinstance(leaf, nn.Parameter) else "leaf",
+        name=name,
+        shapes=tuple(result.shape for result in results),
+        dtype=str(results[0].dtype).removeprefix("torch.") if results else "",
+        device=str(results[0].device) if results else "",
+        inputs=inputs,
+        saved=tuple(holdings.of(node)),
+        outputs=outputs,
+        has_grad=leaf is not None and leaf.grad is not None,
+    )
+
+
+def _notes(given: list[tuple[str, Tensor]], named: list[tuple[str, Tensor]], live: list[LiveNode]) -> tuple[str, ...]:
+    reasons: dict[str, list[str]] = {}
+    for name, tensor in given:
+        if tensor.grad_fn is None:
+            reasons.setdefault(_why_no_graph(tensor, named), []).append(name)
+    notes = [f"No graph behind {listing(names, 3)}: {reason}." for reason, names in reasons.items()]
+    hidden = Counter(node.name().removeprefix("torch::autograd::") for node in live if hides_slots(node))
+    if hidden:
+        notes.append(f"PyTorch doesn't show what {listing(hidden, 3)} saved, so that is not counted.")
+    return tuple(notes)
+
+
+def _why_no_graph(tensor: Tensor, named: list[tuple[str, Tensor]]) -> str:
+    parameters = [item for _, item in named if isinstance(item, nn.Parameter)]
+    if tensor.requires_grad:
+        return "it is a leaf, where a graph starts. Pass a result that was computed from it"
+    if not (tensor.is_floating_point() or tensor.is_complex()):
+        return f"its dtype is {tensor.dtype}, and only floating-point and complex tensors carry gradients"
+    if tensor.is_inference():
+        return "it was made under torch.inference_mode(), which records nothing"
+    if parameters and not any(parameter.requires_grad for parameter in parameters):
+        return "every parameter of the model has requires_grad=False"
+    if not torch.is_grad_enabled():
+        return "gradients are switched off here, as they are under torch.no_grad()"
+    return "it was detached, or made under torch.no_grad(), or nothing that it came from requires a gradient"

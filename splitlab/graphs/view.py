@@ -1,0 +1,200 @@
+"""Turn a snapshot into the boxes, arrows and sentences that a reader sees."""
+
+import itertools
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ..core.text import format_bytes, listing
+from .boxes import Box, Row, census, counted, shape_text, shared_text, slot_rows, span, total_rows
+from .data import Node, Output, Snapshot, bytes_of
+from .fold import MOST_ROWS, Group, fold
+
+_MOST_SIDE_BY_SIDE = 4
+
+
+class Edge(NamedTuple):
+    source: int
+    target: int
+    loop: bool = False
+    """Whether it leads from one repetition to a later one."""
+
+
+class View(NamedTuple):
+    title: str
+    notes: list[str]
+    boxes: list[Box]
+    edges: list[Edge]
+    frames: dict[int, str]
+
+
+def build_view(snapshot: Snapshot, depth: int | None, lines: float | None) -> View:
+    """Boxes come in forward order. With ``lines=None``, every node and every saved tensor is shown."""
+    nodes = snapshot.nodes
+    if not nodes:
+        return View("", list(snapshot.notes), [], [], {})
+    groups, depth = fold(nodes, depth, lines or float("inf"))
+    group_of = {index: number for number, group in enumerate(groups) for index in group.members}
+    turn_of = {index: turn for group in groups for turn, members in enumerate(group.turns) for index in members}
+    crowded = lines is not None and len(nodes) > lines / 3
+    leaves, absorbed = _leaves(nodes, groups, group_of, crowded)
+    ends: dict[int, list[Output]] = {}
+    for output in snapshot.outputs:
+        ends.setdefault(group_of[output.node], []).append(output)
+
+    writer = _Writer(nodes, detailed=lines is None)
+    boxes: list[Box] = []
+    box_of: dict[int, int] = {}
+    edges: dict[Edge, None] = {}
+    for number, group in enumerate(groups):
+        for members in leaves.get(number, ()):
+            box_of |= dict.fromkeys(members, len(boxes))
+            boxes.append(writer.leaf(members)._replace(frame=group.run))
+        box_of |= dict.fromkeys(group.members, len(boxes))
+        boxes.append(writer.group(group, absorbed[number]))
+    for index, number in group_of.items():
+        run = groups[number].run
+        for source in nodes[index].inputs:
+            if source in box_of:
+                loop = run is not None and source in group_of and groups[group_of[source]].run == run
+                loop = loop and turn_of[source] != turn_of[index]
+                if loop or box_of[source] != box_of[index]:
+                    edges[Edge(box_of[source], box_of[index], loop)] = None
+    for outputs in ends.values():
+        for alike in [outputs] if crowded and len(outputs) > _MOST_SIDE_BY_SIDE else [[output] for output in outputs]:
+            edges[Edge(box_of[alike[0].node], len(boxes))] = None
+            count = f" x{len(alike)}" if len(alike) > 1 else ""
+            boxes.append(Box("output", span(o.name for o in alike), shape_text((o.shape,) for o in alike) + count))
+
+    frames = {
+        run: _frame_label(nodes, list(inside))
+        for run, inside in itertools.groupby(groups, lambda g: g.run)
+        if run is not None
+    }
+    return View(
+        summary(snapshot),
+        [*_sharing(nodes), *_folding(snapshot, groups, depth), *snapshot.notes],
+        boxes,
+        list(edges),
+        frames,
+    )
+
+
+def summary(snapshot: Snapshot) -> str:
+    nodes = snapshot.nodes
+    states = Counter(saved.state for node in nodes for saved in node.saved)
+    text = f"{counted(len(nodes), 'node')}, {format_bytes(bytes_of(nodes, parameters=False))} saved for backward"
+    if parameters := bytes_of(nodes, parameters=True):
+        text += f" (and {format_bytes(parameters)} of parameters)"
+    return text + "".join(
+        f", {counted(states[state], 'tensor')} {state}" for state in ("freed", "overwritten") if states[state]
+    )
+
+
+def _leaves(
+    nodes: Sequence[Node], groups: list[Group], group_of: dict[int, int], crowded: bool
+) -> tuple[dict[int, list[list[int]]], Counter[int]]:
+    """The leaves to draw before each group, box by box, and how many parameters each folded group holds instead."""
+    users: dict[int, dict[int, int]] = {}
+    for index, number in group_of.items():
+        for place, source in enumerate(nodes[index].inputs):
+            if source not in group_of:
+                users.setdefault(source, {}).setdefault(number, place)
+    absorbed: Counter[int] = Counter()
+    drawn: dict[int, dict[object, list[int]]] = {}
+    for leaf, places in users.items():
+        if nodes[leaf].kind == "parameter" and not any(groups[number].single for number in places):
+            absorbed.update(places.keys())
+        else:
+            first = min(places)
+            key = leaf if groups[first].run is None else (places[first], nodes[leaf].kind)
+            drawn.setdefault(first, {}).setdefault(key, []).append(leaf)
+    for number, found in drawn.items():
+        if crowded and len(found) > (_MOST_SIDE_BY_SIDE if groups[number].single else 2):
+            drawn[number] = {None: list(itertools.chain(*found.values()))}
+    return {number: list(found.values()) for number, found in drawn.items()}, absorbed
+
+
+class _Writer:
+    """Fills boxes. A device or a dtype is named only if the graph has more than one."""
+
+    def __init__(self, nodes: Sequence[Node], detailed: bool) -> None:
+        self.nodes, self.detailed = nodes, detailed
+        self.varying = [key for key in ("dtype", "device") if len({getattr(node, key) for node in nodes} - {""}) > 1]
+        self.unnamed: Counter[str] = Counter()
+
+    def leaf(self, members: list[int]) -> Box:
+        nodes = [self.nodes[index] for index in members]
+        kind = nodes[0].kind
+        if not (title := span(node.name for node in nodes if node.name)):
+            self.unnamed[kind] += 1
+            title = f"{kind} {self.unnamed[kind]}"
+        detail = self._detail(nodes) + (f" x{len(nodes)}" if len(nodes) > 1 else "")
+        rows = (Row("grad", "has .grad"),) if all(node.has_grad for node in nodes) else ()
+        return Box(kind, title, detail, rows, shared_text(nodes))
+
+    def group(self, group: Group, parameters: int) -> Box:
+        nodes = [self.nodes[index] for index in group.members]
+        detail = self._detail([self.nodes[turn[-1]] for turn in group.turns])
+        names = [node.name for node in nodes if node.name]
+        if group.single:
+            rows = slot_rows(nodes)
+            if len(rows) > MOST_ROWS and not self.detailed:
+                rows = total_rows(nodes)
+            title = f"{span(names)}: {nodes[0].op}" if names else nodes[0].op
+            return Box("operation", title, detail, tuple(rows), shared_text(nodes), group.run)
+        counts = counted(len(nodes), "operation") + (f", {counted(parameters, 'parameter')}" if parameters else "")
+        title = span(call.name for call in group.calls) or census(self.nodes[index] for index in group.turns[0])
+        if group.calls and group.calls[0].type:
+            title += f": {group.calls[0].type}"
+        rows = [Row("", counts + (f"; makes {listing(names, 3)}" if names else "")), *total_rows(nodes)]
+        return Box("folded", title, detail, tuple(rows), shared_text(nodes), group.run)
+
+    def _detail(self, nodes: list[Node]) -> str:
+        where = ["/".join(dict.fromkeys(getattr(node, key) for node in nodes)) for key in self.varying]
+        return " ".join(filter(None, [shape_text(node.shapes for node in nodes), *where]))
+
+
+def _frame_label(nodes: Sequence[Node], groups: list[Group]) -> str:
+    """Blocks have parameters of their own; steps use the same ones again."""
+    first, last = (
+        {
+            s
+            for group in groups
+            for index in group.turns[turn]
+            for s in nodes[index].inputs
+            if nodes[s].kind == "parameter"
+        }
+        for turn in (0, -1)
+    )
+    return f"{'block' if last - first else 'step'} x{len(groups[0].turns)}"
+
+
+def _sharing(nodes: Sequence[Node]) -> list[str]:
+    shared = [node for node in nodes if node.shared and node.kind == "operation"]
+    if not shared:
+        return []
+    # Backward frees slots, and leaves alone what a Function keeps on ctx.
+    states = {saved.state for node in shared for saved in node.saved if not saved.slot.startswith("ctx.")}
+    start = f"The outputs share {counted(len(shared), 'operation')}"
+    if "freed" in states:
+        return [f"{start}. What was saved there is freed, so another backward through it fails."]
+    if states:
+        return [f"{start}. The first backward frees what is saved there, unless it retains the graph."]
+    return [f"{start}, with no saved tensors to free."]
+
+
+def _folding(snapshot: Snapshot, groups: list[Group], depth: int | None) -> list[str]:
+    ways, hints = [], ["fold=False shows every node."]
+    if any(group.calls for group in groups):
+        ways.append(f"by {snapshot.modules} module (depth={depth})")
+        if snapshot.modules == "inferred":
+            hints.append("sl.record(model) makes the modules exact.")
+    if any(group.run is not None for group in groups):
+        ways.append("by repetition")
+        hints.insert(0, "Counts and bytes in a repetition are totals.")
+    if any(not group.single and not group.calls for group in groups):
+        ways.append("into stretches of operations")
+    if depth and not any(node.path for node in snapshot.nodes):
+        hints.append("No modules are known: pass the model.")
+    return [" ".join([f"Folded {' and '.join(ways)}." if ways else "Not folded.", *hints])] if ways or depth else []
