@@ -15,6 +15,8 @@ class Row(NamedTuple):
     mark: str
     text: str
     size: str = ""
+    weight: int = 0
+    """Bytes to draw as a bar."""
 
 
 class Box(NamedTuple):
@@ -40,19 +42,13 @@ def span(names: Iterable[str]) -> str:
     """One name for several.
 
     >>> span(["h.0.attn", "h.1.attn", "h.2.attn"]), span(["query", "key", "value"])
-    ('h.[0..2].attn', 'query .. value')
+    ('h.[0..2].attn', 'query, key, value')
     """
     distinct = list(dict.fromkeys(names))
-    if len(distinct) < 2:
-        return "".join(distinct)
-    first, last = re.split(r"(\d+)", distinct[0]), re.split(r"(\d+)", distinct[-1])
-    if first[::2] != last[::2]:
-        return f"{distinct[0]} .. {distinct[-1]}"
-    return (
-        "".join(a if a == b else f"[{a}..{b}]" for a, b in zip(first, last, strict=True))
-        .replace("[[", "[")
-        .replace("]]", "]")
-    )
+    if len(distinct) < 2 or len({re.sub(r"\d+", "0", name) for name in distinct}) > 1:
+        return listing(distinct, 3)
+    first, last = (re.split(r"(\[\d+\]|\d+)", name) for name in (distinct[0], distinct[-1]))
+    return "".join(a if a == b else f"[{a.strip('[]')}..{b.strip('[]')}]" for a, b in zip(first, last, strict=False))
 
 
 def shape_text(alternatives: Iterable[tuple[Shape, ...]]) -> str:
@@ -107,13 +103,18 @@ def total_rows(nodes: Iterable[Node]) -> list[Row]:
             marks.setdefault(_mark(saved), []).append(saved)
     if len(marks) > 1:
         marks.pop("number", None)
-    return [Row(mark, counted(len(items), "tensor"), _size(items)) for mark, items in sorted(marks.items())]
+    return [
+        Row(mark, counted(len(items), "tensor"), _size(items), total_bytes(items) if mark == "activation" else 0)
+        for mark, items in sorted(marks.items())
+    ]
 
 
-def census(nodes: Iterable[Node]) -> str:
-    """The commonest operations among ``nodes``."""
-    counts = Counter(re.sub(r"Backward\d*$", "", node.op) for node in nodes)
-    return listing((f"{op} x{count}" if count > 1 else op for op, count in counts.most_common()), 3)
+def census(nodes: Sequence[Node]) -> str:
+    """The commonest operations among ``nodes``. Those that save nothing are mostly views, and say little."""
+    telling = [node for node in nodes if node.saved] or nodes
+    counts = Counter(re.sub(r"Backward\d*$", "", node.op) for node in telling).most_common(3)
+    names = [f"{op} x{count}" if count > 1 else op for op, count in counts]
+    return ", ".join(names + ["..."] * (sum(count for _, count in counts) < len(nodes)))
 
 
 def _size(items: list[Saved]) -> str:

@@ -1,5 +1,6 @@
 """What a snapshot is made of: numbers and text, never a tensor or an autograd node."""
 
+import math
 from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
@@ -56,6 +57,11 @@ class Node(NamedTuple):
     @property
     def shared(self) -> bool:
         return len(self.outputs) > 1
+
+    @property
+    def size(self) -> int:
+        """The number of elements in its first result."""
+        return math.prod(self.shapes[0] or ()) if self.shapes else 0
 
     @property
     def module(self) -> str | None:

@@ -76,9 +76,12 @@ def _repeated(nodes: Sequence[Node], groups: list[Group], shapes: bool) -> list[
 
     def look(group: Group) -> Hashable:
         members = [nodes[index] for index in group.turns[0]]
-        return tuple(call.type for call in group.calls), *[
-            (node.op, node.shared, node.device, shapes and node.shapes) for node in members
-        ]
+        last = members[-1]
+        if not group.calls:
+            return last.op, last.shared, last.device, shapes and last.shapes
+        # Modules are alike if their parameters are: the first of a stack often has a few operations more or fewer.
+        weights = [nodes[i].shapes for node in members for i in node.inputs if nodes[i].kind == "parameter"]
+        return group.calls[0].type, last.shared, last.device, len(weights), shapes and (last.size, *weights)
 
     folded: list[Group] = []
     done = 0

@@ -5,7 +5,6 @@ what both have in common, unless they look like the tail of the first: an activa
 """
 
 import functools
-import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
@@ -78,17 +77,13 @@ def _anchors(
 
 def _tail(node: Node, anchor: Node, path: Path, anchor_path: Path) -> Path:
     """How much of ``path``, the previous operation's, is left for an operation with no parameters."""
-    if _size(node) != _size(anchor) or "Loss" in node.op or "LogSoftmax" in node.op:
+    if node.size != anchor.size or "Loss" in node.op or "LogSoftmax" in node.op:
         return ()
     if len(node.inputs) > 1:  # A sum of branches closes a numbered block.
         while path and (path == anchor_path or not path[-1].name.rpartition(".")[2].isdigit()):
             path = path[:-1]
         return path
     return path if node.op.startswith(_RESHAPES) else path[: len(anchor_path) - 1]
-
-
-def _size(node: Node) -> int:
-    return math.prod(node.shapes[0] or ()) if node.shapes else 0
 
 
 def _common(first: Path, second: Path) -> Path:

@@ -129,13 +129,13 @@ class _Writer:
         if not (title := span(node.name for node in nodes if node.name)):
             self.unnamed[kind] += 1
             title = f"{kind} {self.unnamed[kind]}"
-        detail = self._detail(nodes) + (f" x{len(nodes)}" if len(nodes) > 1 else "")
+        detail = self._detail(nodes, nodes) + (f" x{len(nodes)}" if len(nodes) > 1 else "")
         rows = (Row("grad", "has .grad"),) if all(node.has_grad for node in nodes) else ()
         return Box(kind, title, detail, rows, shared_text(nodes))
 
     def group(self, group: Group, parameters: int) -> Box:
         nodes = [self.nodes[index] for index in group.members]
-        detail = self._detail([self.nodes[turn[-1]] for turn in group.turns])
+        detail = self._detail(nodes, [self.nodes[turn[-1]] for turn in group.turns])
         names = [node.name for node in nodes if node.name]
         if group.single:
             rows = slot_rows(nodes)
@@ -144,15 +144,15 @@ class _Writer:
             title = f"{span(names)}: {nodes[0].op}" if names else nodes[0].op
             return Box("operation", title, detail, tuple(rows), shared_text(nodes), group.run)
         counts = counted(len(nodes), "operation") + (f", {counted(parameters, 'parameter')}" if parameters else "")
-        title = span(call.name for call in group.calls) or census(self.nodes[index] for index in group.turns[0])
+        title = span(call.name for call in group.calls) or census([self.nodes[index] for index in group.turns[0]])
         if group.calls and group.calls[0].type:
             title += f": {group.calls[0].type}"
         rows = [Row("", counts + (f"; makes {listing(names, 3)}" if names else "")), *total_rows(nodes)]
         return Box("folded", title, detail, tuple(rows), shared_text(nodes), group.run)
 
-    def _detail(self, nodes: list[Node]) -> str:
+    def _detail(self, nodes: list[Node], results: list[Node]) -> str:
         where = ["/".join(dict.fromkeys(getattr(node, key) for node in nodes)) for key in self.varying]
-        return " ".join(filter(None, [shape_text(node.shapes for node in nodes), *where]))
+        return " ".join(filter(None, [shape_text(node.shapes for node in results), *where]))
 
 
 def _frame_label(nodes: Sequence[Node], groups: list[Group]) -> str:

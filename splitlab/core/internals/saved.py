@@ -80,7 +80,9 @@ def checkpoint_inputs(slot: Slot) -> list[Tensor] | None:
 
 @functools.lru_cache(maxsize=1024)
 def _slot_names(kind: type) -> tuple[str, ...]:
-    return tuple(name.removeprefix(_RAW) for name in dir(kind) if name.startswith(_RAW))
+    """The first argument first and results last, as in the operation's signature."""
+    names = (name.removeprefix(_RAW) for name in dir(kind) if name.startswith(_RAW))
+    return tuple(sorted(names, key=lambda name: (name not in ("self", "input"), name.startswith("result"))))
 
 
 def _unpacking_fails(node: Node, name: str) -> bool:
