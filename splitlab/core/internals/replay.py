@@ -1,0 +1,163 @@
+"""Run one node's backward on a gradient of our own, without the engine: no hook fires and nothing is freed."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import BackwardCFunction
+from torch.autograd.graph import Node
+from torch.utils.checkpoint import CheckpointFunction
+from torch.utils.hooks import RemovableHandle
+
+from .saved import checkpoint_inputs, hides_slots, saved_slots
+
+Grads = Sequence[Tensor | None]
+Replay = Callable[[dict[int, Tensor]], Grads]
+
+# These pass gradients through unchanged, and tell DistributedDataParallel or a module's hooks that they did.
+_MARKERS = frozenset({"_DDPSinkBackward", "BackwardHookFunctionBackward"})
+
+
+def replayer(node: Any, wanted: Sequence[bool]) -> Replay:
+    """A function from ``{output number: gradient}`` to one gradient for each of ``node.next_functions``.
+
+    Those that aren't ``wanted`` may be None.
+    """
+    outputs = node._input_metadata
+    fits = fitters(node, wanted)
+    call = _call(node, wanted)
+
+    def replay(grads: dict[int, Tensor]) -> Grads:
+        results = call(*map(grads.get, range(len(outputs))))
+        results = results if isinstance(results, tuple) else (results,)
+        return [None if grad is None or fit is None else fit(grad) for grad, fit in zip(results, fits, strict=True)]
+
+    return replay
+
+
+def _call(node: Any, wanted: Sequence[bool]) -> Callable[..., Any]:
+    name = node.name()
+    if name in _MARKERS and len(node._input_metadata) == len(wanted):
+        return lambda *grads: grads
+    if isinstance(node, BackwardCFunction):
+        return lambda *grads: _in_a_retaining_pass(torch.autograd.grad, lambda: _call_function(node, grads))
+    if hides_slots(node):
+        return lambda *grads: _in_a_retaining_pass(lambda root, _, **kw: root.backward(**kw), lambda: node(*grads))
+    if name != "ConvolutionBackward0":
+        return node
+    # Called directly, the node would compute its input's gradient too, at twice the cost.
+    fields = "input weight bias_sym_sizes_opt stride padding dilation transposed output_padding groups"
+    saved = [getattr(node, f"_saved_{field}") for field in fields.split()]
+    return lambda grad: torch.ops.aten.convolution_backward.default(grad, *saved, list(wanted))
+
+
+def _call_function(node: Any, grads: Grads) -> Grads:
+    """An ``autograd.Function`` expects zeros for unused outputs, and may write into what it is given."""
+    filled = [
+        torch.zeros(like.shape, dtype=like.dtype, device=like.device) if grad is None else grad.clone()
+        for grad, like in zip(grads, node._input_metadata, strict=True)
+    ]
+    results = node.apply(*filled)
+    results = results if isinstance(results, tuple | list) else (results,)
+    needed = (grad for grad, need in zip(results, node.needs_input_grad, strict=False) if need)
+    return tuple(None if source is None else next(needed) for source, _ in node.next_functions)
+
+
+def _in_a_retaining_pass(start: Callable[..., Any], call: Callable[[], Any]) -> Any:
+    """Compiled code frees what it saved unless the running pass retains it, and a checkpoint unpacks once a pass."""
+    results = []
+    root = torch.zeros((), requires_grad=True)
+    root.register_hook(lambda _: results.append(call()))
+    start(root, root, retain_graph=True)
+    return results[0]
+
+
+def fitters(node: Any, wanted: Sequence[bool]) -> list[Callable[[Tensor], Tensor] | None]:
+    """For each wanted result of ``node``, what the engine does to it: undo broadcasting and type promotion."""
+
+    def fit(shape: torch.Size, dtype: torch.dtype, grad: Tensor) -> Tensor:
+        if grad.shape != shape:
+            grad = grad.sum_to_size(shape)
+        return grad if grad.dtype == dtype else (grad if dtype.is_complex else grad.real).to(dtype)
+
+    def fitter(like: Any) -> Callable[[Tensor], Tensor]:
+        return functools.partial(fit, torch.Size(like.shape), like.dtype)
+
+    edges = zip(node.next_functions, wanted, strict=True)
+    return [fitter(source._input_metadata[number]) if want else None for (source, number), want in edges]
+
+
+def linear_input(node: Any) -> Tensor | None:
+    """``x``, if ``node`` is a real, dense ``x @ weight`` or ``bias + x @ weight``, and the weight needs a gradient."""
+    name = node.name()
+    if name == "AddmmBackward0" and node._saved_alpha == node._saved_beta == 1:
+        x = node._saved_mat1
+    elif name == "MmBackward0":
+        x = node._saved_self
+    else:
+        return None
+    return x if x is not None and x.layout == torch.strided and x.is_floating_point() else None
+
+
+def linear_weight(node: Any) -> Tensor:
+    """The ``weight`` of such a node, if ``x`` needs a gradient."""
+    return node._saved_mat2
+
+
+class _Kept(dict):
+    def __setitem__(self, key: object, handle: object) -> None:
+        if handle is not None:
+            super().__setitem__(key, handle)
+
+
+def checkpoint_holders(node: Node) -> list[Any]:
+    """What a non-reentrant checkpoint left in ``node`` in place of its saved tensors."""
+    return [slot.data for slot in saved_slots(node) if slot.state == "packed" and checkpoint_inputs(slot) is not None]
+
+
+def keep_recomputed(node: Node) -> None:
+    """A checkpoint drops a recomputed tensor at its first use. Make ``node``'s last until the node is freed."""
+    for holder in checkpoint_holders(node):
+        holder.handles = _Kept(holder.handles)
+
+
+def is_reentrant(node: Node) -> bool:
+    """Whether ``node`` is a reentrant checkpoint, whose inner graph exists only during its backward."""
+    return type(node) is CheckpointFunction._backward_cls  # type: ignore[attr-defined]
+
+
+class Recomputation:
+    """Shows ``see(inputs, outputs)`` a reentrant checkpoint's inner graph, until removed."""
+
+    def __init__(self, node: Any, see: Callable[[list[Tensor], Sequence[Any]], None]) -> None:
+        self.node, self.function = node, node.run_function
+
+        def run(*args: Any) -> Any:
+            outputs = self.function(*args)
+            see([args[i] for i in node.tensor_indices], (outputs,) if isinstance(outputs, Tensor) else outputs)
+            return outputs
+
+        node.run_function = run
+
+    def remove(self) -> None:
+        self.node.run_function = self.function
+
+
+def hook_first(node: Node, hook: Callable[[Grads, Grads], None]) -> RemovableHandle:
+    """``node.register_hook(hook)``, ahead of the hooks that are there."""
+    handle = node.register_hook(hook)
+    hooks: Any = handle.hooks_dict_ref()
+    for key in [key for key in hooks if key != handle.id]:
+        hooks[key] = hooks.pop(key)
+    return handle
+
+
+def has_hooks(leaf: Tensor) -> bool:
+    return bool(leaf._backward_hooks)
+
+
+def running_pass() -> int:
+    """A number for the backward pass that this thread is working on."""
+    return torch._C._current_graph_task_id()

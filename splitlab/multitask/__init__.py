@@ -1,0 +1,1 @@
+"""Several losses on one model: each task's gradient norm, and GradNorm."""

@@ -1,0 +1,99 @@
+"""The tasks' weights and their history: all of GradNorm that is plain numbers."""
+
+import math
+import numbers
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from ..core.errors import did_you_mean
+from ..core.text import listing
+from . import rule
+from .history import History, Record
+from .tasks import Name, by_name, keyed
+
+_HUGE = 1e150  # Its square is still finite.
+
+
+@dataclass
+class Balance:
+    tasks: dict[Name, rule.TaskState] = field(default_factory=dict)
+    as_list: bool = False
+    history: History = field(default_factory=History)
+
+    @classmethod
+    def starting(cls, weights: Mapping[Name, float], first_losses: Mapping[Name, float], as_list: bool) -> "Balance":
+        for name in weights:
+            if type(name) not in (str, int):
+                raise TypeError(f"the task name {name!r} is a {type(name).__name__}. Use a str or an int.")
+        start = zip(weights, rule.rescaled(list(weights.values()), len(weights)), strict=True)
+        balance = cls({name: rule.TaskState(weight, first_losses.get(name)) for name, weight in start}, as_list)
+        balance.check_names(first_losses, as_list=False)
+        return balance
+
+    @property
+    def updates(self) -> int:
+        return self.history.records[-1].step + 1 if self.history.records else 0
+
+    def keyed(self, values: Sequence[Any]) -> Any:
+        return keyed(dict(zip(self.tasks, values, strict=True)), self.as_list)
+
+    def check_names(self, given: Mapping[Name, Any], as_list: bool) -> None:
+        if as_list and list(given) != list(self.tasks):
+            raise ValueError(
+                f"this list has {len(given)} entries, and the tasks are {listing(map(repr, self.tasks))}. Key the "
+                "losses in the same way each time, with None for a task that has no labels in this batch."
+            )
+        for name in given:
+            if name not in self.tasks:
+                raise ValueError(
+                    f"unknown task {name!r}.{did_you_mean(name, self.tasks)} The tasks are "
+                    f"{listing(map(repr, self.tasks))}. Name them all in the first call, with None for one that has "
+                    "no labels yet, or in GradNorm(weights=...)."
+                )
+
+    def update(self, losses: Sequence[float | None], norms: Sequence[float], alpha: float, lr: float) -> list[Name]:
+        """Move the weights of the tasks that have a loss. If some aren't finite, move none and return their names."""
+        names, states = list(self.tasks), list(self.tasks.values())
+        active = {task: loss for task, loss in enumerate(losses) if loss is not None}
+        broken = [names[task] for task, loss in active.items() if not (abs(loss) < _HUGE and norms[task] < _HUGE)]
+        if broken or not active:
+            return broken
+        seen = [norms[task] for task in active]
+        after, rates = rule.update([states[task] for task in active], list(active.values()), seen, alpha, lr)
+        self.tasks.update(zip((names[task] for task in active), after, strict=True))
+        columns = (dict(zip(active, column, strict=True)) for column in (active.values(), seen, rates))
+        rows = ([column.get(task, math.nan) for task in range(len(names))] for column in columns)
+        self.history.add(Record(self.updates, [state.weight for state in states], *rows))
+        return []
+
+    def state(self) -> dict[str, Any]:
+        return {
+            "tasks": {name: task._asdict() for name, task in self.tasks.items()},
+            "as_list": self.as_list,
+            "history": [[step, *map(list, rows)] for step, *rows in self.history.records],  # type: ignore[arg-type]
+            "stride": self.history.stride,
+        }
+
+    @classmethod
+    def restored(cls, state: Mapping[str, Any]) -> "Balance":
+        tasks = {name: rule.TaskState(**task) for name, task in state["tasks"].items()}
+        for name, task in tasks.items():
+            checked_number(f"the stored weight of task {name!r}", task.weight)
+        return cls(tasks, state["as_list"], History([Record(*row) for row in state["history"]], state["stride"]))
+
+
+def checked_number(what: str, value: Any, most: float | None = None) -> float:
+    """``value`` as a float: from 0 to ``most``, or else any positive number."""
+    value = value.item() if hasattr(value, "item") else value
+    if not isinstance(value, numbers.Real):
+        raise TypeError(f"{what} is {value!r:.60}. It must be a number.")
+    value = float(value)
+    if not (0 < value < math.inf if most is None else 0 <= value <= most):
+        raise ValueError(f"{what} is {value}. It must be {'positive and finite' if most is None else f'0 to {most}'}.")
+    return value
+
+
+def positive_by_name(values: Any, what: str) -> dict[Name, float]:
+    named = {} if values is None else by_name(values, what)
+    return {name: checked_number(f"{what}[{name!r}]", value) for name, value in named.items()}

@@ -1,0 +1,88 @@
+"""What one update rests on: a backward pass, or several over micro-batches and ranks."""
+
+import copy
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from .shares import dense, norms
+from .tally import Tally
+
+
+class Window:
+    """Sums of each task's loss and unweighted gradient. The norm of a sum isn't the sum of the norms, so keep these."""
+
+    def __init__(self) -> None:
+        self.losses: dict[int, list[float]] = defaultdict(lambda: [0.0, 0])  # By task: their sum and their count.
+        self.grads: dict[int, Tensor] = {}  # By parameter: a row for each task.
+
+    def add(self, losses: Sequence[float | None], factors: Sequence[float], tally: Tally, shared: list[Tensor]) -> None:
+        for task, loss in enumerate(losses):
+            if loss is not None:
+                self.losses[task][0] += loss
+                self.losses[task][1] += 1
+        for index, parameter in enumerate(shared):
+            if index not in self.grads:
+                dtype = torch.promote_types(parameter.dtype, torch.float32)
+                self.grads[index] = parameter.new_zeros(len(losses), *parameter.shape, dtype=dtype)
+            rows = self.grads[index] = self.grads[index].to(parameter.device)
+            for task, share in tally.grads.pop(index, {}).items():
+                rows[task].add_(dense(share), alpha=1 / factors[task])
+
+    def close(self, tasks: int, group: Any) -> tuple[list[float | None], list[float]]:
+        """Each task's mean loss, and the norm of its gradient: summed over passes, and averaged over ``group``."""
+        device = self.grads[0].device
+        sums = [self.losses[task] for task in range(tasks)]
+        if group is not None:
+            sums = _collective(dist.all_reduce, sums, device, group=group)
+            for rows in self.grads.values():
+                dist.all_reduce(rows, group=group)
+                rows /= dist.get_world_size(group)
+        by_parameter = [norms(rows.unbind()) for rows in self.grads.values()]
+        found = [math.hypot(*parts) for parts in zip(*by_parameter, strict=True)]
+        if group is not None:  # Unlike hardware may round a norm differently.
+            found = _collective(dist.broadcast, found, device, group=group, group_src=0)
+        return [total / count if count else None for total, count in sums], found
+
+    def state(self) -> dict[str, Any]:
+        return {
+            "losses": {task: list(sums) for task, sums in self.losses.items()},
+            "grads": {index: rows.clone() for index, rows in self.grads.items()},
+        }
+
+    @classmethod
+    def restored(cls, state: dict[str, Any], shared: list[Tensor]) -> "Window":
+        theirs, ours = [tuple(rows.shape[1:]) for rows in state["grads"].values()], [tuple(p.shape) for p in shared]
+        if theirs != ours:
+            raise ValueError(
+                f"this state holds gradients of shapes {theirs}, and `shared` has {ours}. Use the same one."
+            )
+        window = cls()
+        window.losses.update(copy.deepcopy(state["losses"]))
+        window.grads.update(copy.deepcopy(state["grads"]))
+        return window
+
+
+def ranks(group: Any) -> Any:
+    """The process group to agree with, or None if this process is on its own."""
+    if group is False or not (dist.is_available() and dist.is_initialized()) or dist.get_world_size(group) < 2:
+        return None
+    return group or dist.group.WORLD
+
+
+def names_on_all_ranks(names: Sequence[Any], group: Any) -> list[Any]:
+    """Every rank's task names, in one order."""
+    gathered: list[Any] = [None] * dist.get_world_size(group)
+    dist.all_gather_object(gathered, list(names), group=group)
+    return list(dict.fromkeys(name for theirs in gathered for name in theirs))
+
+
+def _collective(operation: Any, numbers: list[Any], device: torch.device, **options: Any) -> list[Any]:
+    tensor = torch.tensor(numbers, dtype=torch.float64, device=device)
+    operation(tensor, **options)
+    return tensor.tolist()
