@@ -1,0 +1,139 @@
+"""A float64 copy of a module or a function, as a plain map from real vectors to one real vector."""
+
+import copy
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from ..core.draws import with_same_draws
+from ..core.nest import map_tensors, tensors_in
+from .paths import paths
+
+_WIDER = {
+    **dict.fromkeys([torch.float16, torch.bfloat16, torch.float32], torch.float64),
+    torch.complex64: torch.complex128,
+}
+
+
+class Subject:
+    """``leaves`` are the tensors to check, by name. Every run starts from the same buffers and random state."""
+
+    def __init__(self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        owner = getattr(fn, "__self__", fn)
+        self.module = _copy(owner) if isinstance(owner, nn.Module) else nn.Module()
+        if isinstance(owner, nn.Module):
+            fn = self.module if owner is fn else fn.__func__.__get__(self.module)  # type: ignore[attr-defined]
+        self.fn = fn
+        self.buffers = [buffer.clone() for buffer in self.module.buffers()]
+
+        marked = any(tensor.requires_grad for tensor in tensors_in((args, kwargs)))
+
+        def copy_input(tensor: Tensor) -> Tensor:
+            wanted = tensor.requires_grad if marked else _continuous(tensor) and tensor.layout == torch.strided
+            return _own(tensor).requires_grad_(wanted)
+
+        self.args, self.kwargs = map_tensors(copy_input, (args, kwargs))
+        self.leaves: dict[str, Tensor] = {}
+        for name, nest in [*zip(_argument_names(fn, len(args)), self.args, strict=True), *self.kwargs.items()]:
+            self.leaves |= {name + path: tensor for path, tensor in paths(nest)}
+        for name, parameter in self.module.named_parameters():
+            self.leaves[f"self.{name}" if name in self.leaves else name] = parameter
+        self.leaves = {name: leaf for name, leaf in self.leaves.items() if leaf.requires_grad and leaf.numel()}
+        self.outputs: dict[str, Tensor] = {}
+        self.draws_random_numbers = False
+
+    def run(self) -> Tensor:
+        """All outputs, as one vector."""
+        with torch.no_grad():
+            for buffer, start in zip(self.module.buffers(), self.buffers, strict=False):
+                buffer.data = start.clone()
+        args, kwargs = map_tensors(Tensor.clone, (self.args, self.kwargs))  # The function may work in place.
+        with _Widen():
+            result, drew = with_same_draws(lambda: self.fn(*args, **kwargs), self.leaves.values())
+        self.draws_random_numbers |= drew
+        self.outputs = {f"output{path}": tensor for path, tensor in paths(result) if _continuous(tensor)}
+        if not any(tensor.numel() for tensor in self.outputs.values()):
+            what = f"a {result.dtype} tensor of shape {tuple(result.shape)}" if isinstance(result, Tensor) else None
+            raise TypeError(
+                f"the function returned {what or f'a {type(result).__name__}'}, with no floating-point tensor entry to "
+                "differentiate. Return a floating-point tensor, or a nest that holds one."
+            )
+        return torch.cat([flat(tensor).to("cpu", torch.float64) for tensor in self.outputs.values()])
+
+    def backward(self, weights: Tensor) -> dict[str, Tensor | None]:
+        """The gradient of ``weights @ run()`` for each leaf, as a vector; None where the graph doesn't reach it."""
+        outputs = self.run()
+        if not outputs.requires_grad:
+            return dict.fromkeys(self.leaves)
+        weights = weights.masked_fill(outputs.isinf(), 0)  # A masked logit has no derivative.
+        grads = torch.autograd.grad(outputs, list(self.leaves.values()), weights, allow_unused=True)
+        return {name: None if g is None else flat(g).cpu() for name, g in zip(self.leaves, grads, strict=True)}
+
+    def run_moved(self, name: str, step: Tensor) -> Tensor:
+        """The outputs with ``step`` added to one leaf."""
+        values = flat(self.leaves[name].data)
+        start = values.clone()
+        values += step.to(values.device)
+        try:
+            return self.run().detach()
+        finally:
+            values.copy_(start)
+
+
+def flat(tensor: Tensor) -> Tensor:
+    """A vector of real numbers, two for each complex entry. For a contiguous tensor it is a view."""
+    dense = tensor.to_dense().resolve_conj()
+    return (torch.view_as_real(dense) if dense.is_complex() else dense).flatten()
+
+
+class _Widen(TorchFunctionMode):
+    """Keeps code in float64 that casts with ``.float()``, makes float32 tensors or closes over them."""
+
+    def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        if func in (Tensor.float, Tensor.half, Tensor.bfloat16):
+            func = Tensor.double
+        name = getattr(func, "__name__", "")
+        written = name.startswith("__set") or (name.endswith("_") and not name.endswith("__"))
+        args = (*args[:written], *map(_widen, args[written:]))
+        return _widen(func(*args, **{key: _widen(value) for key, value in (kwargs or {}).items()}))
+
+
+def _widen(value: Any) -> Any:
+    if isinstance(value, torch.dtype):
+        return _WIDER.get(value, value)
+    if isinstance(value, Tensor):
+        return value.to(_WIDER[value.dtype]) if value.dtype in _WIDER else value
+    return type(value)(map(_widen, value)) if type(value) in (list, tuple) else value
+
+
+def _own(tensor: Tensor) -> Tensor:
+    wide = _widen(tensor.detach())
+    return wide.clone(memory_format=torch.contiguous_format) if wide.layout == torch.strided else wide.clone()
+
+
+def _copy(module: nn.Module) -> nn.Module:
+    # deepcopy refuses a tensor that has a graph, such as a cached activation.
+    held = (tensor for part in module.modules() for tensor in tensors_in(vars(part)) if not tensor.is_leaf)
+    twin = copy.deepcopy(module, {id(tensor): tensor.detach().clone() for tensor in held})
+    for name, tensor in [*twin.named_parameters(), *twin.named_buffers()]:
+        if nn.parameter.is_lazy(tensor):
+            raise ValueError(f"{name} has no shape yet. Run the module once before you check it.")
+        tensor.data = _own(tensor)
+    return twin
+
+
+def _continuous(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.is_complex()
+
+
+def _argument_names(fn: Callable[..., Any], count: int) -> list[str]:
+    try:
+        parameters = list(inspect.signature(fn.forward if isinstance(fn, nn.Module) else fn).parameters.values())
+    except (TypeError, ValueError):  # torch's built-in functions have no signature.
+        parameters = []
+    names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    return (names + ["input" if count == 1 else f"input{index}" for index in range(len(names), count)])[:count]

@@ -1,0 +1,113 @@
+"""Is this backward the derivative of this forward?"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..core.text import listing
+from .differences import Mismatch, Search
+from .float64 import Subject, flat
+
+_EXPLANATIONS = {
+    "wrong": "The function is smooth here, so the fault is in backward.",
+    "unstable": "The function is smooth here, so backward overflows or meets 0 * inf, as in a branch of where().",
+    "cut": "The output depends on it, but the graph doesn't: look for detach(), .data, .item(), no_grad or NumPy.",
+    "not linear": "Backward isn't proportional to the gradient it is given: it ignores grad_output, or clips it.",
+    "kink": "The function has a kink or a jump here, like relu at 0, and so no derivative. Backward is right nearby.",
+    "rough": "Finite differences don't settle here or nearby: the function is full of kinks, or it rounds to float32 "
+    "outside PyTorch. Try eps=1e-3.",
+}
+
+
+@dataclass(frozen=True)
+class GradientCheck:
+    """True if backward is right. Otherwise ``cause`` says why not, and the other fields say where."""
+
+    message: str
+    cause: str | None = None
+    name: str | None = None
+    index: tuple[int, ...] | None = None
+    backward: float | None = None
+    numeric: float | None = None
+
+    def __bool__(self) -> bool:
+        return self.cause is None
+
+    def __repr__(self) -> str:
+        return f"{'✓' if self else '✗'} {self.message}"
+
+
+def check_gradients(
+    fn: Callable[..., Any], /, *args: Any, eps: float = 1e-6, atol: float = 1e-5, rtol: float = 1e-3, **kwargs: Any
+) -> GradientCheck:
+    """Compare the backward of ``fn(*args, **kwargs)`` with finite differences, on a float64 copy.
+
+    It checks a module's trainable parameters, and the inputs that require a gradient; if none does, every
+    floating-point input. ``eps``, ``atol`` and ``rtol`` are those of ``torch.autograd.gradcheck``.
+
+    >>> check_gradients(torch.nn.Linear(3, 2), torch.ones(4, 3))
+    ✓ Backward agrees with finite differences for input, weight, bias.
+    >>> check_gradients(lambda x: x * x.detach(), torch.tensor([1.0, 3.0]))
+    ✗ d output[1] / d x[1]: backward gives 3, finite differences give 6.
+    The function is smooth here, so the fault is in backward.
+    """
+    if isinstance(fn, type) and issubclass(fn, torch.autograd.Function):
+        fn = fn.apply
+    if not callable(fn):
+        raise TypeError(f"the first argument is a {type(fn).__name__}. Pass a module or a function, then its inputs.")
+    if not (0 < eps < math.inf and 0 <= atol < math.inf and 0 <= rtol < math.inf):
+        raise ValueError(f"eps must be above 0, and atol and rtol at least 0, but they are {eps}, {atol} and {rtol}.")
+    with torch.inference_mode(False), torch.enable_grad():
+        subject = Subject(fn, args, kwargs)
+        if not subject.leaves:
+            raise ValueError("there is nothing to check. Pass a floating-point input, or a module with parameters.")
+        if (nan := subject.run().isnan()).any():
+            where, _ = _locate(subject.outputs, int(nan.nonzero()[0]))
+            return GradientCheck(f"{where} is NaN already in the forward pass. Check at other inputs.", "nan")
+        return _verdict(Search(subject, eps, atol, rtol))
+
+
+def _verdict(search: Search) -> GradientCheck:
+    subject = search.subject
+    found = search.first_mismatch()
+    if found is None:
+        replayed = " It draws random numbers, so every run drew the same ones." * subject.draws_random_numbers
+        return GradientCheck(f"Backward agrees with finite differences for {listing(subject.leaves)}.{replayed}")
+
+    first = subject.run()
+    if not all(torch.allclose(subject.run(), first, rtol=1e-11, atol=1e-13) for _ in range(12)):
+        return GradientCheck(
+            "The output changes from run to run, so finite differences mean nothing. The cause is randomness that "
+            "isn't torch's own (random, NumPy, a Generator), or state that each call changes. Hold it fixed.",
+            "random",
+        )
+    if found.cause != "kink":
+        return _describe(subject, found, found.cause if math.isfinite(found.backward) else "unstable")
+    nearby = search.nudge().first_mismatch()
+    if nearby is None or nearby.cause == "kink":
+        return _describe(subject, found, "kink" if nearby is None else "rough")
+    return _describe(subject, nearby, nearby.cause, "Just beside these inputs, which sit on a kink, ")
+
+
+def _describe(subject: Subject, found: Mismatch, cause: str, opening: str = "") -> GradientCheck:
+    leaf, index = _locate({found.name: subject.leaves[found.name]}, found.entry)
+    output = "(a weighted sum of the outputs)" if found.output < 0 else _locate(subject.outputs, found.output)[0]
+    given = "no gradient" if cause == "cut" else f"{found.backward + 0.0:.6g}"
+    message = f"{opening}d {output} / d {leaf}: backward gives {given}, finite differences give {found.numeric:.6g}."
+    return GradientCheck(f"{message}\n{_EXPLANATIONS[cause]}", cause, found.name, index, found.backward, found.numeric)
+
+
+def _locate(tensors: dict[str, Tensor], position: int) -> tuple[str, tuple[int, ...]]:
+    """The name, such as ``x[0, 2]``, and the index of a position along the flat ``tensors``."""
+    for name, tensor in tensors.items():
+        if position < (count := len(flat(tensor))):
+            position, part = divmod(position, 2) if tensor.is_complex() else (position, 2)
+            index = tuple(int(i) for i in np.unravel_index(position, tuple(tensor.shape)))
+            return f"{name}{list(index) or ''}{('.real', '.imag', '')[part]}", index
+        position -= count
+    raise IndexError(position)

@@ -1,0 +1,145 @@
+"""What `watch` collects: gradients by name, their statistics, and the table."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Literal, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils.hooks import RemovableHandle
+
+from ..core.errors import did_you_mean
+from ..core.text import listing
+
+if TYPE_CHECKING:
+    from ..core.style import Plot
+
+Kind = Literal["tensor", "output", "parameter"]
+KINDS: tuple[Kind, ...] = ("tensor", "output", "parameter")
+
+
+class Stats(NamedTuple):
+    """``nan`` and ``inf`` count entries. The other figures are over the finite ones, and None if nothing arrived."""
+
+    kind: Kind
+    shape: tuple[int, ...]
+    min: float | None = None
+    max: float | None = None
+    mean: float | None = None
+    norm: float | None = None
+    nan: int = 0
+    inf: int = 0
+    note: str = ""
+
+    @property
+    def arrived(self) -> bool:
+        return self.norm is not None
+
+
+@dataclass
+class Row:
+    name: str
+    kind: Kind
+    shape: tuple[int, ...]
+    tracked: bool  # Whether the tensor required a gradient.
+    grad: Tensor | None = None
+    handles: list[RemovableHandle] = field(default_factory=list)
+
+    def stats(self) -> Stats:
+        if self.grad is None:
+            note = "never arrived" if self.tracked else "never arrived: requires_grad is False"
+            return Stats(self.kind, self.shape, note=note)
+        values = entries(self.grad)
+        nan = inf = 0
+        if not all_finite(values):
+            nan, inf = int(values.isnan().sum()), int(values.isinf().sum())
+            values = values[values.isfinite()]
+        # In float32, the squares of a vanishing or exploding gradient are 0 or inf.
+        values = values.to("cpu").double()
+        figures = [*values.aminmax(), values.mean(), values.norm()] if len(values) else [math.nan] * 4
+        low, high, mean, norm = map(float, figures)
+        faults = [f"{count} {what}" for count, what in ((nan, "NaN"), (inf, "inf")) if count]
+        note = ", ".join(faults) or ("all zero" if low == high == 0 else "")
+        return Stats(self.kind, self.shape, low, high, mean, norm, nan, inf, note)
+
+    def unhook(self) -> None:
+        while self.handles:
+            self.handles.pop().remove()
+
+
+def entries(grad: Tensor) -> Tensor:
+    """A gradient as one row of real numbers: magnitudes, if it is complex."""
+    flat = grad.values().flatten() if grad.is_nested else grad.to_dense().flatten()
+    return flat.abs() if flat.is_complex() else flat
+
+
+def all_finite(values: Tensor) -> bool:
+    return math.isfinite(values.sum()) or bool(torch.isfinite(values).all())  # The sum is quicker, but can overflow.
+
+
+class Gradients(Mapping[str, Tensor | None]):
+    """Each watched name's gradient, or None if none arrived."""
+
+    def __init__(self) -> None:
+        self._rows: dict[str, Row] = {}
+        self.first_nonfinite: str | None = None
+
+    def __getitem__(self, name: str) -> Tensor | None:
+        if name not in self._rows:
+            hints = "".join(f" {hint}" for hint in self._hints())
+            raise KeyError(f"{name!r} is not watched.{did_you_mean(name, self)} Watched: {listing(self)}.{hints}")
+        return self._rows[name].grad
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(sorted(self._rows, key=lambda name: KINDS.index(self._rows[name].kind)))
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._rows
+
+    @property
+    def stats(self) -> dict[str, Stats]:
+        """The table's figures, by name."""
+        return {name: self._rows[name].stats() for name in self}
+
+    @property
+    def never_arrived(self) -> list[str]:
+        return [name for name, grad in self.items() if grad is None]
+
+    def plot(self) -> "Plot":
+        """The gradient's flow: each norm on a log scale, in the order of the forward pass."""
+        from .plots import plot_flow
+
+        return plot_flow(self.stats)
+
+    def __repr__(self) -> str:
+        table = [["gradient of", "shape", *_FIGURES, ""]]
+        kind = None
+        for name, stats in self.stats.items():
+            if kind not in (None, stats.kind):
+                table.append([""] * len(table[0]))
+            kind = stats.kind
+            table.append([name, str(stats.shape), *_figures(stats), stats.note])
+        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+        lines = ["  ".join(map("{:{}{}}".format, cells, "<<>>>><", widths)).rstrip() for cells in table]
+        return "\n".join(lines + self._hints())
+
+    def _hints(self) -> list[str]:
+        """Sentences for the foot of the table."""
+        return [f"The first NaN or inf arrived at {self.first_nonfinite}."] if self.first_nonfinite else []
+
+
+_FIGURES = ("min", "max", "mean", "norm")
+
+
+def _figures(stats: Stats) -> list[str]:
+    return [f"{getattr(stats, figure) + 0.0:.3g}" if stats.arrived else "-" for figure in _FIGURES]
+
+
+def one_line(row: Row) -> str:
+    stats = row.stats()
+    figures = "  ".join(map("{} {}".format, _FIGURES, _figures(stats)))
+    return f"grad of {row.name} {stats.shape}: {figures}  {stats.note}".rstrip()

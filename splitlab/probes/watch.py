@@ -1,0 +1,150 @@
+"""See the gradients that backward computes and drops."""
+
+import functools
+import itertools
+import weakref
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
+
+from ..core.internals.arrivals import in_backward, on_gradient
+from ..core.nest import tensors_in
+from .gradients import Gradients, Kind, Row, all_finite, entries, one_line
+from .paths import paths
+
+
+def watch(target: Any = None, /, *, live: bool = False, **named: Any) -> "Watch":
+    """Collect the gradients of tensors, and of a module's parameters and each of its submodules' outputs.
+
+    Submodules' outputs are seen if the forward pass runs inside the block. ``live=True`` prints each gradient as it
+    arrives. Watching starts with this call, so at a debugger's prompt it needs no ``with``; ``close()`` ends it.
+
+    >>> w = torch.tensor([1.0, 2.0], requires_grad=True)
+    >>> h, unused = w * 3, w + 1
+    >>> with watch(h=h, unused=unused) as grads:
+    ...     h.square().sum().backward()
+    >>> grads["h"]
+    tensor([ 6., 12.])
+    >>> grads
+    gradient of  shape  min  max  mean  norm
+    h            (2,)     6   12     9  13.4
+    unused       (2,)     -    -     -     -  never arrived
+    """
+    if not isinstance(live, bool):
+        raise TypeError(f"live must be True or False, not a {type(live).__name__}. Watch it under another name.")
+    if isinstance(target, dict):
+        target, named = None, {str(name): value for name, value in target.items()} | named
+    targets = named if target is None else {"": target} | named
+    if not targets:
+        raise TypeError("there is nothing to watch. Pass a module, or tensors by name: watch(model, h=h).")
+    for name, value in targets.items():
+        if not isinstance(value, nn.Module) and not tensors_in(value):
+            what = name or "the first argument"
+            raise TypeError(f"{what} is a {type(value).__name__}. Pass a module, a tensor or a nest of tensors.")
+    return Watch(targets, live)
+
+
+@dataclass
+class _Calls:
+    """One module's calls since the latest backward. Each call has its rows, by their place in the output."""
+
+    name: str
+    rows: list[dict[str, Row]] = field(default_factory=list)
+    arrivals: int = 0  # The watch's count at the latest call.
+    with_grad: bool = False
+
+
+class Watch(Gradients):
+    """The hooks behind :func:`watch`."""
+
+    def __init__(self, targets: dict[str, Any], live: bool) -> None:
+        super().__init__()
+        self._live = live
+        self._arrivals = 0
+        self._modules: list[_Calls] = []
+        self._handles: list[RemovableHandle] = []
+        for name, value in targets.items():
+            if not isinstance(value, nn.Module):
+                for path, tensor in paths(value):
+                    self._add((name or "tensor") + path, "tensor", tensor)
+        for prefix, model in targets.items():
+            if isinstance(model, nn.Module):
+                self._add_model(prefix, model)
+
+    def close(self) -> None:
+        """Remove every hook. What has arrived stays readable."""
+        for row in self._rows.values():
+            row.unhook()
+        while self._handles:
+            self._handles.pop().remove()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _add_model(self, prefix: str, model: nn.Module) -> None:
+        for name, parameter in model.named_parameters(prefix):
+            if not nn.parameter.is_lazy(parameter):
+                self._add(name, "parameter", parameter)
+        for name, module in model.named_modules(prefix=prefix):
+            if not isinstance(module, torch.jit.ScriptModule):  # It takes no hooks.
+                self._modules.append(_Calls(name or type(module).__name__))
+                self._handles.append(module.register_forward_hook(functools.partial(self._called, self._modules[-1])))
+
+    def _add(self, name: str, kind: Kind, tensor: Tensor) -> Row:
+        names = itertools.chain([name], (f"{name}#{number}" for number in itertools.count(2)))
+        name = next(name for name in names if name not in self._rows)
+        shape = () if tensor.is_nested else tuple(tensor.shape)
+        row = self._rows[name] = Row(name, kind, shape, tensor.requires_grad)
+        if row.tracked:
+            leaf = weakref.ref(tensor) if tensor.is_leaf else None
+            row.handles += on_gradient(tensor, functools.partial(self._arrive, row, leaf))
+        return row
+
+    def _called(self, calls: _Calls, _module: nn.Module, _args: Any, output: Any) -> None:
+        outputs = {path: tensor for path, tensor in paths(output) if tensor.is_floating_point() or tensor.is_complex()}
+        if in_backward():
+            # A reentrant checkpoint's first run had no graph: the gradient comes to the recomputed output.
+            for path, tensor in outputs.items():
+                if tensor.requires_grad and calls.rows and not calls.with_grad:
+                    self._handles += on_gradient(tensor, functools.partial(self._arrive_recomputed, calls, path))
+            return
+        if calls.with_grad and not torch.is_grad_enabled():
+            return  # An evaluation leaves the training step's rows as they are.
+        if (calls.arrivals, calls.with_grad) != (self._arrivals, torch.is_grad_enabled()):
+            for row in (row for rows in calls.rows for row in rows.values()):
+                self._rows.pop(row.name).unhook()
+            calls.rows, calls.arrivals, calls.with_grad = [], self._arrivals, torch.is_grad_enabled()
+        name = f"{calls.name}#{len(calls.rows) + 1}" if calls.rows else calls.name
+        calls.rows.append({path: self._add(name + path, "output", tensor) for path, tensor in outputs.items()})
+
+    def _arrive_recomputed(self, calls: _Calls, path: str, grad: Tensor) -> None:
+        waiting = (rows[path] for rows in reversed(calls.rows) if path in rows and rows[path].grad is None)
+        if row := next(waiting, None):
+            self._arrive(row, None, grad)
+
+    def _arrive(self, row: Row, leaf: "weakref.ref[Tensor] | None", grad: Tensor) -> None:
+        self._arrivals += 1
+        # Gradients add up as they do in .grad, and zero_grad starts a leaf's afresh.
+        row.grad = grad.clone() if row.grad is None or (leaf and _cleared(leaf())) else grad + row.grad
+        if self.first_nonfinite is None and not all_finite(entries(grad)):
+            self.first_nonfinite = row.name
+        if self._live:
+            print(one_line(replace(row, grad=grad)), flush=True)
+
+    def _hints(self) -> list[str]:
+        hints = super()._hints()
+        if not self._arrivals:
+            hints.append("No gradient has arrived: backward must run while the watch is open.")
+        if self._modules and not any(calls.rows for calls in self._modules):
+            hints.append("To see each submodule's output too, run the forward pass inside the block.")
+        return hints
+
+
+def _cleared(leaf: Tensor | None) -> bool:
+    return leaf is not None and (leaf.grad is None or not entries(leaf.grad).any())

@@ -1,0 +1,162 @@
+import copy
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import splitlab as sl
+from splitlab.course.models import ResNet18
+from tests.architectures import gpt2
+from tests.oracle import assert_same_state
+
+
+def function(forward, backward):
+    class Custom(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x)
+            return forward(x)
+
+        @staticmethod
+        def backward(ctx, grad):
+            return backward(*ctx.saved_tensors, grad)
+
+    return Custom.apply
+
+
+RIGHT = {
+    "in place": lambda: (nn.ReLU(inplace=True), torch.randn(4, 3)),
+    "bias before batch norm": lambda: (nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4)), torch.randn(5, 3)),
+    "lstm": lambda: (nn.LSTM(3, 4, 2), torch.randn(5, 2, 3)),
+    "attention": lambda: (nn.TransformerEncoderLayer(8, 2, 16), torch.randn(5, 2, 8)),
+    "sparse embedding": lambda: (nn.Embedding(5, 3, sparse=True), torch.tensor([1, 1, 4])),
+    "labels": lambda: (F.cross_entropy, torch.randn(4, 3), torch.tensor([0, 1, 2, 0])),
+    "complex": lambda: (lambda z: torch.fft.fft(z).conj() * z, torch.randn(4, dtype=torch.cfloat)),
+    "half": lambda: (nn.Linear(3, 2).bfloat16(), torch.randn(2, 3).bfloat16()),
+    "casts": lambda: (lambda x: x.float().softmax(0, dtype=torch.float32) @ torch.eye(3), torch.randn(3)),
+    "closure": lambda: (lambda x, layer=nn.Linear(3, 2): layer(x), torch.randn(3)),  # noqa: B008
+    "masked": lambda: (lambda x: x.masked_fill(torch.eye(3).bool(), -torch.inf).log_softmax(1), torch.randn(3, 3)),
+    "large": lambda: (torch.square, 1e9 * torch.randn(3)),
+    "flat point": lambda: (lambda x: x**3, torch.zeros(3)),
+    "constant": lambda: (lambda x: x.softmax(0).sum() - 1, torch.randn(9)),
+    "near a kink": lambda: (torch.relu, torch.tensor([3e-7, -3e-7])),
+    "scalar": lambda: (torch.sin, torch.tensor(1.0)),
+    "strided": lambda: (torch.cumsum, torch.randn(3, 1).expand(3, 4).t(), 1),
+    "method": lambda: (nn.Linear(3, 2).forward, torch.randn(3)),
+    "resnet": lambda: (ResNet18(width=2).eval(), torch.randn(1, 3, 16, 16)),
+}
+
+
+@pytest.mark.parametrize("case", RIGHT)
+def test_a_right_backward_passes(case):
+    verdict = sl.check_gradients(*RIGHT[case]())
+    assert verdict, verdict
+
+
+def test_gpt2_passes_with_its_dropout_and_its_cast_to_float32():
+    ids = torch.randint(101, (2, 4))
+    verdict = sl.check_gradients(gpt2(n_layer=1), ids, labels=ids)
+    assert verdict
+    assert "random" in verdict.message
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_it_agrees_with_gradcheck_and_finds_the_one_wrong_entry_of_a_jacobian(seed):
+    torch.manual_seed(seed)
+    rows, columns = torch.randint(1, 12, (2,)).tolist()
+    matrix = torch.randn(rows, columns, dtype=torch.double)
+    row, column = int(torch.randint(rows, ())), int(torch.randint(columns, ()))
+    claimed = matrix.clone()
+    claimed[row, column] *= [1, 1.0001, 1.02, -1][seed % 4]
+    fn = function(lambda x: matrix @ x, lambda x, grad: grad @ claimed)
+    x = torch.randn(columns, dtype=torch.double, requires_grad=True)
+    verdict = sl.check_gradients(fn, x)
+    assert bool(verdict) == torch.autograd.gradcheck(fn, x, raise_exception=False) == (seed % 4 < 2)
+    if not verdict:
+        assert f"d output[{row}] / d input[{column}]" in verdict.message
+        assert (verdict.backward, verdict.numeric) == pytest.approx(
+            (claimed[row, column].item(), matrix[row, column].item())
+        )
+
+
+def test_one_wrong_entry_among_many(device):
+    factor = torch.ones(300, 300, device=device)
+    factor[123, 45] = 1.1
+    fn = function(torch.exp, lambda x, grad: grad * x.exp() * factor)
+    verdict = sl.check_gradients(fn, torch.rand(300, 300, device=device))
+    assert (verdict.cause, verdict.index) == ("wrong", (123, 45))
+
+
+FAULTS = {
+    "tiny but wrong": ("wrong", function(lambda x: 1e-9 * x, lambda x, grad: 2e-9 * grad), [1.0]),
+    "straight through": ("wrong", lambda x: x + (x.round() - x).detach(), [0.3]),
+    "wrong, and on a kink": ("wrong", function(torch.relu, lambda x, grad: 0.7 * grad * (x > 0)), [0.0]),
+    "ignores grad_output": ("not linear", function(lambda x: x.square().sum(), lambda x, grad: 2 * x), [1.0, 2.0]),
+    "detached": ("cut", lambda x: x.detach().sin(), [1.0]),
+    "where": ("unstable", lambda x: torch.where(x > 0, x.sqrt(), 0), [-1.0, 1.0]),
+    "relu at 0": ("kink", torch.relu, [1.0, 0.0]),
+    "sign at 0": ("kink", torch.sign, [0.0]),
+    "sqrt at 0": ("kink", torch.sqrt, [0.0]),
+    "a tie": ("kink", lambda x: x.max(0).values, [1.0, 1.0]),
+    "numpy float32": (
+        "rough",
+        function(lambda x: torch.from_numpy(x.detach().numpy().astype("f") ** 2 + 9), lambda x, grad: 2 * x * grad),
+        [0.7, 1.3, 2.9, 0.1, 0.2],
+    ),
+    "python's random": ("random", lambda x: x * random.random(), [1.0]),
+    "nan": ("nan", torch.log, [1.0, -1.0]),
+}
+
+
+@pytest.mark.parametrize("case", FAULTS)
+def test_it_names_the_cause(case):
+    cause, fn, x = FAULTS[case]
+    verdict = sl.check_gradients(fn, torch.tensor(x))
+    assert not verdict
+    assert verdict.cause == cause, verdict
+
+
+def test_it_names_a_parameter_and_a_nested_input():
+    class Scale(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.gain = nn.Parameter(torch.tensor(3.0))
+
+        def forward(self, x):
+            return x * self.gain.data
+
+    assert sl.check_gradients(nn.Sequential(Scale()), torch.ones(2)).name == "0.gain"
+    batch = {"a": torch.ones(2), "b": torch.ones(2)}
+    assert sl.check_gradients(lambda batch: batch["a"] * batch["b"].detach(), batch=batch).name == "batch['b']"
+    batch["a"].requires_grad_()
+    assert sl.check_gradients(lambda batch: batch["a"] * batch["b"].detach(), batch)
+
+
+def test_it_leaves_the_module_the_input_and_the_random_stream_alone():
+    model = nn.Sequential(nn.ReLU(inplace=True), nn.Linear(3, 3), nn.BatchNorm1d(3), nn.Dropout())
+    reference, x = copy.deepcopy(model), torch.randn(4, 3)
+    model.cached = model[1](x)
+    x_before, state = x.clone(), torch.get_rng_state()
+    with torch.inference_mode():
+        assert sl.check_gradients(model, x)
+    assert_same_state(model, reference)
+    assert all(parameter.grad is None for parameter in model.parameters())
+    assert torch.equal(x, x_before) and not x.requires_grad
+    assert torch.equal(torch.get_rng_state(), state)
+
+
+@pytest.mark.parametrize(
+    ("args", "kwargs", "error", "message"),
+    [
+        ((torch.ones(2),), {}, TypeError, "module or a function"),
+        ((torch.neg, torch.ones(2).long()), {}, ValueError, "nothing to check"),
+        ((torch.argmax, torch.ones(2)), {}, TypeError, "torch.int64"),
+        ((torch.neg, torch.ones(2)), {"eps": 0}, ValueError, "eps must be above 0"),
+        ((nn.LazyLinear(2), torch.ones(2)), {}, ValueError, "Run the module once"),
+    ],
+)
+def test_bad_arguments(args, kwargs, error, message):
+    with pytest.raises(error, match=message):
+        sl.check_gradients(*args, **kwargs)

@@ -1,0 +1,195 @@
+import copy
+import gc
+import pickle
+import weakref
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import splitlab as sl
+from splitlab.course.models import ResNet18
+from tests.architectures import gpt2
+from tests.oracle import assert_same, assert_same_grads, grads
+
+
+def by_hand(layers, x):
+    """Each layer's output gradient, with a copy between the layers so that nothing is overwritten."""
+    outputs = []
+    for layer in layers:
+        outputs.append(x := layer(x.clone()))
+        x.retain_grad()
+    x.square().sum().backward()
+    return [output.grad for output in outputs]
+
+
+@pytest.mark.parametrize("shape", [(5, 4), (5, 3, 4), (2, 5, 3, 4)])
+@pytest.mark.parametrize("seed", range(4))
+def test_each_output_gets_its_own_gradient_around_in_place_layers(shape, seed, device):
+    torch.manual_seed(seed)
+    kinds = [nn.Tanh, nn.Identity, lambda: nn.Flatten(0, -2), lambda: nn.LayerNorm(4)]
+    layers = []
+    for pick in torch.randint(4, (3,)).tolist():
+        layers += [kinds[pick](), nn.Linear(4, 4), nn.ReLU(inplace=True)]
+    model = nn.Sequential(nn.Linear(4, 4), *layers).to(device)
+    reference, x = copy.deepcopy(model), torch.randn(shape, device=device)
+    with sl.watch(model) as seen:
+        model(x).square().sum().backward()
+    for index, expected in enumerate(by_hand(reference, x)):
+        torch.testing.assert_close(seen[str(index)], expected)
+    assert_same({name: seen[name] for name in grads(model)}, grads(reference), 1e-6)
+
+
+def test_a_slice_that_is_later_changed_in_place():
+    w = torch.randn(3, 4, requires_grad=True)
+    part = w.t().exp().add(-1)[1:, ::2]
+    before = part.detach().clone()
+    with sl.watch(part=part) as seen:
+        (3 * part.relu_()).sum().backward()
+    assert torch.equal(seen["part"], 3.0 * (before > 0))
+
+
+def test_it_changes_no_gradient_of_resnet_and_numbers_a_module_called_twice():
+    model, x = ResNet18(width=4), torch.randn(2, 3, 32, 32)
+    reference = copy.deepcopy(model)
+    with sl.watch(model) as seen:
+        model(x).sum().backward()
+    reference(x).sum().backward()
+    assert_same_grads(model, reference)
+    assert seen.never_arrived == []
+    assert torch.equal(seen["layer1.0.relu#2"], seen["layer1.0"])
+    assert not torch.equal(seen["layer1.0.relu"], seen["layer1.0.relu#2"])
+
+
+def test_tuple_and_dict_outputs():
+    lstm, model, ids = nn.LSTM(3, 4), gpt2(), torch.randint(101, (2, 5))
+    with sl.watch(lstm=lstm, gpt=model) as seen:
+        _, (h, _) = lstm(torch.randn(5, 2, 3))
+        (h.sum() + model(ids, labels=ids).loss).backward()
+    assert torch.equal(seen["lstm[1][0]"], torch.ones(1, 2, 4))
+    assert seen["lstm[1][1]"] is None
+    assert seen["gpt['loss']"] == 1
+    assert torch.equal(seen["gpt.transformer.wte.weight"], model.lm_head.weight.grad)
+
+
+def test_with_only_backward_in_the_block_it_has_tensors_and_parameters_and_says_so():
+    model = nn.ModuleDict({"h": nn.Linear(2, 2)})
+    h = model.h(torch.ones(1, 2))
+    loss = (2 * h).sum()
+    with sl.watch(model, h=h) as seen:
+        loss.backward()
+    assert list(seen) == ["h", "h.weight", "h.bias"]
+    assert seen["h"].tolist() == [[2, 2]]
+    assert "run the forward pass inside the block" in str(seen)
+    with pytest.raises(KeyError, match=r"Did you mean 'h\.bias'"):
+        seen["h.bais"]
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_through_a_checkpoint(reentrant):
+    tanh = nn.Tanh()
+    model = nn.Sequential(nn.Linear(3, 3), tanh, nn.Linear(3, 3), tanh)
+    x = torch.randn(2, 3, requires_grad=True)
+    expected = by_hand(model, x)
+    with sl.watch(model) as seen:
+        for _ in range(2):
+            checkpoint(model, x, use_reentrant=reentrant).square().sum().backward()
+    assert all(map(torch.equal, [seen[name] for name in ("0", "1", "2", "1#2")], expected))
+    assert "1#3" not in seen
+
+
+@pytest.mark.parametrize("set_to_none", [True, False])
+def test_in_a_loop_it_shows_the_latest_step(set_to_none):
+    model = nn.Sequential(nn.Linear(2, 2))
+    with sl.watch(model) as seen:
+        for step in range(1, 5):
+            with torch.no_grad():
+                model(torch.ones(7, 2))
+            model.zero_grad(set_to_none)
+            (step * model(torch.ones(1, 2))).sum().backward()
+    assert list(seen) == ["0", "Sequential", "0.weight", "0.bias"]
+    assert seen["0"].tolist() == [[4, 4]]
+    assert torch.equal(seen["0.bias"], model[0].bias.grad)
+
+
+def test_two_backwards_add_up_and_later_changes_of_grad_do_not_reach_it():
+    w = torch.ones(2, requires_grad=True)
+    h = 2 * w
+    with sl.watch({"w": w, "h": h}) as seen:
+        h.sum().backward(retain_graph=True)
+        (3 * h).sum().backward()
+    w.grad.zero_()
+    assert (seen["h"].tolist(), seen["w"].tolist()) == ([4, 4], [8, 8])
+
+
+def test_the_figures_and_the_notes():
+    w = torch.tensor([0.0, 1.0, 4.0, 0.0], requires_grad=True)
+    h, tiny, dead = w * 1, w * 1, w * 1
+    root = h.sqrt()
+    with sl.watch(root=root, h=h, tiny=tiny, dead=dead, fixed=torch.ones(2)) as seen:
+        (root @ torch.tensor([0.0, 2, 2, 1]) + 1e-30 * tiny.sum() + 0 * dead.sum()).backward()
+    stats = seen.stats
+    assert stats["h"][1:8] == ((4,), 0.5, 1, 0.75, pytest.approx(1.25**0.5), 1, 1)
+    assert stats["tiny"].norm == pytest.approx(2e-30, rel=1e-6, abs=0)
+    notes = [row.note for row in stats.values()]
+    assert notes == ["", "1 NaN, 1 inf", "", "all zero", "never arrived: requires_grad is False"]
+    assert seen.first_nonfinite == "h"
+    legend = seen.plot().axes[0].get_legend()
+    assert [text.get_text() for text in legend.get_texts()] == ["never arrived", "all zero", "NaN or inf"]
+
+
+def test_sparse_complex_half_and_empty_gradients():
+    table = nn.Embedding(5, 2, sparse=True)
+    odd = [torch.ones(2, dtype=torch.cfloat), torch.ones(2, dtype=torch.half), torch.ones(0)]
+    with sl.watch(table, **{"$x^$": [t.requires_grad_() for t in odd]}) as seen:
+        for _ in range(2):
+            (table(torch.tensor([1, 1])).sum() + sum(t.abs().sum() for t in odd)).backward()
+    assert seen.stats["weight"].max == 4
+    assert seen.stats["$x^$[0]"].mean == 2
+    assert seen.plot().png()
+
+
+def test_live_mode_prints_in_the_order_of_arrival_and_needs_no_with(capsys):
+    a = torch.ones(2, requires_grad=True) * 2
+    b = a * 3
+    seen = sl.watch(a=a, b=b, live=True)
+    b.sum().backward(retain_graph=True)
+    seen.close()
+    b.sum().backward()
+    assert capsys.readouterr().out.splitlines() == [
+        "grad of b (2,): min 1  max 1  mean 1  norm 1.41",
+        "grad of a (2,): min 3  max 3  mean 3  norm 4.24",
+    ]
+
+
+def test_after_an_error_no_hook_is_left():
+    model = nn.Sequential(nn.Linear(2, 2), nn.Tanh())
+    with pytest.raises(KeyError), sl.watch(model) as seen:
+        loss = model(torch.ones(1, 3, 2)).sum()
+        raise KeyError
+    loss.backward()
+    assert seen.never_arrived == list(seen)
+    assert "backward must run while the watch is open" in str(seen)
+    assert not any(module._forward_hooks for module in model.modules())
+    assert pickle.loads(pickle.dumps(model))
+
+
+def test_it_keeps_no_activation_alive():
+    model = nn.Linear(2, 2)
+    gc.disable()
+    try:
+        with sl.watch(model):
+            storage = weakref.ref(model(torch.ones(1, 3, 2)).untyped_storage())
+            assert storage() is None
+    finally:
+        gc.enable()
+
+
+@pytest.mark.parametrize(
+    ("args", "kwargs", "message"),
+    [((), {}, "nothing to watch"), ((), {"h": 0.5}, "h is a float"), ((), {"live": torch.ones(1)}, "another name")],
+)
+def test_bad_arguments(args, kwargs, message):
+    with pytest.raises(TypeError, match=message):
+        sl.watch(*args, **kwargs)
