@@ -1,0 +1,114 @@
+"""The function behind `frozen_loss`: freeze the modules that it calls, and refuse what chunks would get wrong."""
+
+import contextlib
+import threading
+from collections.abc import Callable
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import Node, get_gradient_edge
+
+from ..core.boundary import grad_sources
+from ..core.errors import SplitlabError
+from ..core.internals.precision import dtypes_of, uses_batch_statistics
+from ..core.internals.tensors import version_of
+from ..core.walk import walk
+from .frozen import frozen
+
+
+class BackEnd(contextlib.ExitStack):
+    """While open, each module that this thread calls is frozen. So any other weight in a loss's graph is a stray."""
+
+    def __init__(self, fn: Callable[..., Tensor]) -> None:
+        super().__init__()
+        if not callable(fn):
+            raise TypeError(f"fn is a {type(fn).__name__}. Pass a function first: frozen_loss(fn, z, y).")
+        self.fn = fn
+        self.dtypes: set[torch.dtype] = set()  # All that its graphs have computed in.
+        self._thread = threading.get_ident()
+        self._modules: dict[nn.Module, str] = {}
+        self._weights: dict[Tensor, str] = {}  # Those that were trainable.
+        self._buffers: list[tuple[str, Tensor, int]] = []
+
+    def __enter__(self) -> Self:
+        if isinstance(owner := getattr(self.fn, "__self__", None), nn.Module):
+            self._adopt(owner)
+        self.enter_context(nn.modules.module.register_module_forward_pre_hook(self._before_call))
+        return self
+
+    def _before_call(self, module: nn.Module, _args: Any) -> None:
+        if torch.compiler.is_compiling() or threading.get_ident() != self._thread:
+            return
+        if module not in self._modules:
+            self._adopt(module)
+        if uses_batch_statistics(module):
+            cure = "Call .eval() on the back end" if module.running_mean is not None else "It has no running statistics"
+            raise SplitlabError(
+                f"{self._modules[module]} is a {type(module).__name__} that normalizes with the batch's statistics, "
+                f"so each row's loss depends on the other rows. {cure}; {WHOLE_BATCH}"
+            )
+
+    def _adopt(self, module: nn.Module) -> None:
+        root = type(module).__name__
+        self._modules |= {part: name for name, part in module.named_modules(prefix=root)}
+        weights = {weight: name for name, weight in module.named_parameters(root) if weight.requires_grad}
+        self._weights.update(weights.items())
+        buffers = (item for item in module.named_buffers(root) if not nn.parameter.is_lazy(item[1]))
+        self._buffers += [(name, buffer, version_of(buffer)) for name, buffer in buffers]
+        self.enter_context(frozen(weights))
+
+    def run(self, args: tuple[Any, ...], rows: int) -> Tensor:
+        """One loss for each of the ``rows``."""
+        entries = {tensor.grad_fn for tensor in grad_sources(args)}
+        losses = self.fn(*args)
+        if not isinstance(losses, Tensor) or not losses.is_floating_point():
+            what = f"{losses.dtype} tensor" if isinstance(losses, Tensor) else type(losses).__name__
+            raise TypeError(f"fn returned a {what}, but must return a floating-point tensor with one loss a row.")
+        if losses.numel() != rows or losses.shape[:1] not in ((rows,), ()):
+            cure = 'Pass reduction="none" to the loss' if losses.dim() == 0 else "Use .reshape(len(z), -1).mean(1)"
+            raise ValueError(
+                f"fn returned shape {tuple(losses.shape)} for {rows} rows, but must return one loss a row. "
+                f"{cure}, and take the mean of what frozen_loss returns."
+            )
+        for name, buffer, version in self._buffers:
+            if version_of(buffer) != version:
+                raise SplitlabError(
+                    f"the back end changes {name} at each call, so each chunk would meet another network. "
+                    f"Call .eval() on it; {WHOLE_BATCH}"
+                )
+        losses = losses.reshape(rows)
+        self._inspect(losses, entries)
+        return losses
+
+    def _inspect(self, losses: Tensor, entries: set[Node | None]) -> None:
+        """Refuse a graph that leads anywhere but to ``entries``, the nodes of this chunk's arguments."""
+        nodes = walk([losses.grad_fn], stop=entries.__contains__)
+        self.dtypes |= dtypes_of(nodes)
+        for leaf in _leaves(nodes):
+            if leaf not in self._weights:
+                raise SplitlabError(
+                    f"fn depends on a {type(leaf).__name__} of shape {tuple(leaf.shape)} that needs a gradient and "
+                    "would get none: it is no argument of frozen_loss, and no weight of a module that fn calls. To "
+                    "train it, pass it, or what fn uses of it, as an argument with a row for each row of z, such as "
+                    "t.expand(len(z), *t.shape). Otherwise detach it, or put `with sl.frozen(...):` around frozen_loss."
+                )
+
+    def refuse_shared_weights(self, sources: list[Tensor]) -> None:
+        """A weight on both sides would get only a part of its gradient."""
+        if self._weights:
+            for leaf in _leaves(walk(get_gradient_edge(source).node for source in sources)):
+                if leaf in self._weights:
+                    raise SplitlabError(
+                        f"{self._weights[leaf]} is in the frozen back end, but also helped to compute an argument, so "
+                        "it would get only a part of its gradient. If that argument is a target, compute it under "
+                        "torch.no_grad(). If the front's part is all you want, put `with sl.frozen(back):` around "
+                        "frozen_loss. For the whole gradient, call the back end directly."
+                    )
+
+
+WHOLE_BATCH = "to run the whole batch at once, call the back end directly inside `with sl.frozen(back):`."
+
+
+def _leaves(nodes: list[Node]) -> list[Tensor]:
+    return [node.variable for node in nodes if hasattr(node, "variable")]

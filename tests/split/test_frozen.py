@@ -1,0 +1,47 @@
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+import splitlab as sl
+from tests.oracle import assert_same_grads
+
+
+def flags(module):
+    return [parameter.requires_grad for parameter in module.parameters()]
+
+
+def test_the_front_gets_plain_gradients_and_the_back_none_also_with_backward_after_the_block():
+    front, back, x = nn.Linear(3, 4), nn.Sequential(nn.Tanh(), nn.Linear(4, 2)), torch.randn(5, 3)
+    reference = copy.deepcopy(front)
+    copy.deepcopy(back)(reference(x)).sum().backward()
+    with sl.frozen(back):
+        loss = back(front(x)).sum()
+    loss.backward()
+    assert_same_grads(front, reference)
+    assert all(parameter.grad is None for parameter in back.parameters())
+
+
+def test_each_flag_comes_back_after_nesting_and_an_error():
+    model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2), nn.LazyLinear(2))
+    model[1].weight = model[0].weight
+    model[0].bias.requires_grad_(False)
+    before = flags(model)
+    with pytest.raises(KeyError), sl.frozen(model[0], model[1].parameters(), [model[2]]):
+        with sl.frozen(model):
+            pass
+        assert not any(flags(model))
+        raise KeyError
+    assert flags(model) == before
+
+
+@pytest.mark.parametrize(
+    ("bad", "error", "message"),
+    [("layer1", TypeError, "'layer1', a str"), (torch.ones(2, requires_grad=True) * 2, ValueError, "not a weight")],
+)
+def test_a_bad_argument_freezes_nothing(bad, error, message):
+    model = nn.Linear(2, 2)
+    with pytest.raises(error, match=message), sl.frozen(model, bad):
+        pass
+    assert all(flags(model))

@@ -1,0 +1,290 @@
+import copy
+import random
+import threading
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import splitlab as sl
+from splitlab.course.models import ResNet18
+from tests.architectures import gpt2
+from tests.oracle import assert_same_grads, assert_same_state
+
+
+def mlp(*middle):
+    return nn.Sequential(nn.ReLU(inplace=True), nn.Linear(6, 8), *middle, nn.Tanh(), nn.Linear(8, 3))
+
+
+def rows(count=8):
+    return torch.randn(count, 6, requires_grad=True)
+
+
+def assert_like_plain(fn, *args, tol=1e-5, **options):
+    """The losses, and each argument's gradient under uneven weights, are those of one plain call."""
+    leaves = [arg for arg in args if arg.requires_grad]
+    weights = torch.randn(len(args[0]), device=args[0].device)
+    actual, expected = sl.frozen_loss(fn, *args, **options), fn(*(arg.clone() for arg in args))
+    torch.testing.assert_close(actual, expected, rtol=tol, atol=tol)
+    grads = (torch.autograd.grad(losses, leaves, weights, allow_unused=True) for losses in (actual, expected))
+    torch.testing.assert_close(*grads, rtol=tol, atol=tol)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_the_front_gets_plain_gradients_and_the_back_end_is_untouched(seed, device):
+    torch.manual_seed(seed)
+    count, chunks = torch.randint(1, 14, (2,)).tolist()
+    front, back = nn.Linear(4, 6).to(device), mlp().to(device)
+    reference, plain = copy.deepcopy((front, back))
+    x, y = torch.randn(count, 4, device=device), torch.randint(3, (count,), device=device)
+    back[1].weight.grad = torch.ones_like(back[1].weight)
+
+    z = front(x)
+    losses = sl.frozen_loss(lambda z, y: F.cross_entropy(back(z), y, reduction="none"), z, y, chunks=chunks)
+    (losses.square().mean() + losses.max() + z.abs().mean()).backward()
+    z = reference(x)
+    expected = F.cross_entropy(plain(z.clone()), y, reduction="none")
+    (expected.square().mean() + expected.max() + z.abs().mean()).backward()
+
+    assert_same_grads(front, reference, 1e-5)
+    assert back[1].weight.grad.eq(1).all() and back[1].bias.grad is None
+    assert all(parameter.requires_grad for parameter in back.parameters())
+
+
+def test_resnet_and_a_soft_prompt_for_gpt2():
+    resnet, gpt = ResNet18(width=4).eval(), gpt2().eval()
+    assert_like_plain(lambda z: resnet(z).logsumexp(1), torch.randn(5, 3, 32, 32, requires_grad=True), chunks=3)
+
+    def next_token_loss(z, ids):
+        logits = gpt(inputs_embeds=z.softmax(2) @ gpt.transformer.wte.weight).logits
+        return F.cross_entropy(logits.transpose(1, 2), ids, reduction="none").mean(1)
+
+    assert_like_plain(next_token_loss, torch.randn(6, 5, 101, requires_grad=True), torch.randint(101, (6, 5)))
+    assert all(parameter.grad is None for parameter in gpt.parameters())
+
+
+def test_every_argument_that_needs_a_gradient_gets_it():
+    back, z, target, unused = mlp(), rows(), rows(), rows()
+    temperature = torch.tensor(2.0, requires_grad=True).expand(8)
+
+    def fn(z, same, target, temperature, unused, power):
+        return (back(z + same) - back(target)).abs().pow(power).sum(1) / temperature
+
+    assert_like_plain(fn, z, z, target, temperature, unused, torch.tensor(2), chunks=3)
+
+
+def test_nests_and_the_result_is_a_tensor_like_any_other():
+    a, b = rows(), rows()
+    losses = sl.frozen_loss(lambda z, sign: sign * (z["a"] * z["b"][0]).sum(1, keepdim=True), {"a": a, "b": [b]}, -1)
+    losses *= 2
+    losses.sum().backward(retain_graph=True)
+    losses.sum().backward()
+    assert torch.equal(a.grad, -4 * b) and torch.equal(b.grad, -4 * a)
+
+
+def test_an_empty_batch_and_a_squeezed_single_row():
+    back = nn.Linear(6, 1)
+    sl.frozen_loss(lambda z: back(z)[:, 0], z := rows(0)).sum().backward()
+    assert z.grad.shape == (0, 6)
+    assert_like_plain(lambda z: back(z).squeeze(), rows(3))
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpoint_inside_the_back_end(reentrant):
+    back, z = mlp()[1:], rows()
+    sl.frozen_loss(lambda z: checkpoint(back, z, use_reentrant=reentrant).sum(1), z).sum().backward()
+    torch.testing.assert_close(z.grad, torch.autograd.grad(back(z).sum(), z)[0])
+    assert all(parameter.grad is None for parameter in back.parameters())
+
+
+def test_a_function_that_takes_a_gradient_of_its_own():
+    energy = mlp()[1:]
+
+    def force(z):
+        return torch.autograd.grad(energy(z).sum(), z, create_graph=True)[0].square().sum(1)
+
+    assert_like_plain(force, rows())
+
+
+def test_a_padded_transformer_whose_no_grad_path_differs():
+    encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), 2).eval()
+    z, padding = torch.randn(6, 5, 8, requires_grad=True), torch.arange(5) >= torch.randint(1, 5, (6, 1))
+    assert_like_plain(lambda z, padding: encoder(z, src_key_padding_mask=padding)[..., 0].mean(1), z, padding)
+
+
+@pytest.mark.filterwarnings("ignore:Using `torch.compile")
+def test_a_compiled_back_end():
+    back = mlp()
+    compiled = torch.compile(back, backend="aot_eager")
+    assert_like_plain(lambda z: compiled(z * 1).sum(1), rows())
+    assert all(parameter.grad is None for parameter in back.parameters())
+
+
+@pytest.mark.parametrize("noise", [F.dropout, lambda z: z * random.random()], ids=["dropout", "python"])
+def test_with_randomness_the_gradient_belongs_to_the_loss_returned(noise):
+    z = rows()
+    losses = sl.frozen_loss(lambda z: noise(z).sum(1), z)
+    losses.sum().backward()
+    torch.testing.assert_close((z.grad * z).sum(1), losses)
+
+
+def test_the_check_leaves_the_random_stream_alone():
+    def draw_after(check):
+        torch.manual_seed(1)
+        sl.frozen_loss(lambda z: F.dropout(z).sum(1), rows(), check=check)
+        return torch.rand(())
+
+    assert draw_after(True) == draw_after(False)
+
+
+def test_batch_norm_in_training_is_refused_before_it_changes_anything():
+    back = mlp(nn.BatchNorm1d(8))
+    before = copy.deepcopy(back)
+    with pytest.raises(sl.SplitlabError, match=r"Sequential\.2 is a BatchNorm1d.*\.eval\(\)"):
+        sl.frozen_loss(lambda z: back(z).sum(1), rows())
+    assert_same_state(back, before)
+    assert all(parameter.requires_grad for parameter in back.parameters())
+    assert_like_plain(lambda z: back.eval()(z).sum(1), rows())
+
+
+def test_a_back_end_that_changes_its_buffers_is_refused():
+    back = nn.utils.parametrizations.spectral_norm(nn.Linear(6, 2))
+    with pytest.raises(sl.SplitlabError, match=r"changes .* at each call"):
+        sl.frozen_loss(lambda z: back(z).sum(1), rows())
+    assert_like_plain(lambda z: back.eval()(z).sum(1), rows())
+
+
+MIXERS = {
+    "centred": lambda z: (z - z.mean(0)).square().sum(1),
+    "contrastive": lambda z: (z @ z.T / 9).logsumexp(1),
+    "weakly": lambda z: z.square().sum(1) + 0.01 * z.mean(0).square().sum(),
+    "detached": lambda z: z.square().sum(1) / z.detach().norm(),
+    "with dropout": lambda z: F.dropout(z.softmax(0), 0.1).square().sum(1),
+    "causal": lambda z: z.cumsum(0).square().sum(1),
+    "count": lambda z: z.square().sum(1) / len(z),
+    "position": lambda z: z.square().sum(1) * torch.arange(1.0, 9)[: len(z)],
+}
+
+
+@pytest.mark.parametrize("chunks", [1, 2, 3, 4, 8])
+@pytest.mark.parametrize("mixer", MIXERS)
+def test_a_function_that_mixes_rows_is_refused(mixer, chunks):
+    with pytest.raises(sl.SplitlabError, match="depends on the other rows"):
+        sl.frozen_loss(MIXERS[mixer], rows(), chunks=chunks)
+
+
+@pytest.mark.parametrize("chunks", [2, 4, 8])
+def test_one_scalar_is_refused(chunks):
+    with pytest.raises(ValueError, match='reduction="none"'):
+        sl.frozen_loss(lambda z: z.square().mean(), rows(), chunks=chunks)
+
+
+def test_a_second_order_gradient_is_refused():
+    z = rows()
+    with pytest.raises(sl.SplitlabError, match=r"create_graph.*sl\.frozen"):
+        torch.autograd.grad(sl.frozen_loss(lambda z: z.square().sum(1), z).sum(), z, create_graph=True)
+
+
+def test_a_tensor_that_would_silently_get_no_gradient_is_refused():
+    front, back, gain = nn.Linear(6, 6), mlp(), nn.Parameter(torch.ones(3))
+    z = front(rows().detach())
+    for stray, shape in ((gain, r"\(3,\)"), (z.mean(), r"\(6.*\)")):
+        with pytest.raises(sl.SplitlabError, match=f"shape {shape} that needs a gradient"):
+            sl.frozen_loss(lambda z, stray=stray: (back(z) * stray).sum(1), z)
+    assert gain.grad is None and front.weight.grad is None
+    with sl.frozen(gain):
+        sl.frozen_loss(lambda z: (back(z) * gain).sum(1), z).sum().backward()
+    assert front.weight.grad is not None
+
+
+def test_a_weight_on_both_sides_is_refused_unless_frozen_on_purpose():
+    layer = nn.Linear(6, 6)
+    z = layer(rows())
+    with pytest.raises(sl.SplitlabError, match="only a part of its gradient"):
+        sl.frozen_loss(lambda z: layer(z).sum(1), z)
+    with sl.frozen(layer):
+        losses = sl.frozen_loss(lambda z: layer(z).sum(1), z)
+    losses.sum().backward()
+    torch.testing.assert_close(layer.bias.grad, 8 * layer.weight.sum(0))
+
+
+def test_a_back_end_that_cuts_the_graph_is_refused():
+    with pytest.raises(sl.SplitlabError, match="would not learn"):
+        sl.frozen_loss(lambda z: z.detach().sum(1), rows())
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_no_backward_runs_without_grad_mode(mode):
+    back, z = mlp(), rows()
+    with sl.track_memory() as memory, mode():
+        losses = sl.frozen_loss(lambda z: back(z).sum(1), z)
+    assert "backward" not in memory.peaks
+    assert not losses.requires_grad
+    torch.testing.assert_close(losses, back(z.clone()).sum(1))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("size", [1e-10, 1e-6, 1, 300])
+def test_under_autocast_with_a_scaler_it_is_as_exact_as_half_precision_allows(size, dtype, device):
+    front, back, x = nn.Linear(4, 6).to(device), mlp()[1:].to(device), torch.randn(8, 4, device=device)
+
+    def fn(z):
+        return size * back(z).float().square().mean(1)
+
+    (exact,) = torch.autograd.grad(fn(front(x)).mean(), front.weight)
+    scaler = torch.amp.GradScaler(device, init_scale=16 / size)
+    with torch.autocast(device, dtype):
+        loss = sl.frozen_loss(fn, front(x), chunks=4).mean()
+    scaler.scale(loss).backward()
+    scaler.unscale_(torch.optim.SGD(front.parameters()))
+    assert (front.weight.grad - exact).norm() < 4 * torch.finfo(dtype).eps * exact.norm()
+
+
+def test_a_true_overflow_reaches_the_scaler():
+    z = torch.zeros(4, 2, dtype=torch.half, requires_grad=True)
+    sl.frozen_loss(lambda z: z.sqrt().sum(1), z).sum().backward()
+    assert not z.grad.isfinite().any()
+
+
+def test_another_threads_modules_stay_trainable():
+    other, seen = nn.Linear(6, 1), []
+
+    def fn(z):
+        thread = threading.Thread(target=lambda: seen.append(other(torch.ones(6)).requires_grad))
+        thread.start()
+        thread.join()
+        return z.sum(1)
+
+    sl.frozen_loss(fn, rows())
+    assert seen and all(seen)
+
+
+def test_it_takes_a_fraction_of_the_memory():
+    back = nn.Sequential(*(layer for _ in range(16) for layer in (nn.Linear(16, 16), nn.Tanh()))).requires_grad_(False)
+    z = torch.randn(16, 500, 16, requires_grad=True)
+
+    def peak(run):
+        with sl.track_memory() as memory:
+            torch.autograd.grad(run(lambda z: back(z).mean((1, 2)), z).sum(), z)
+        return memory.peak
+
+    assert 4 * peak(sl.frozen_loss) < peak(lambda fn, z: fn(z))
+
+
+@pytest.mark.parametrize(
+    ("fn", "others", "options", "error", "message"),
+    [
+        (torch.sum, (), {"chunks": 0}, ValueError, "chunks is 0"),
+        (torch.sum, (), {"chunks": 2.5}, TypeError, "chunks is 2.5"),
+        (torch.sum, (torch.ones(7),), {}, ValueError, r"shape \(7,\), but z has 8 rows"),
+        (torch.sum, (list("abcdefgh"),), {}, TypeError, "only tensors are split"),
+        (torch.ones(1), (), {}, TypeError, "fn is a Tensor"),
+        (torch.tanh, (), {}, ValueError, r"returned shape \(1, 6\)"),
+        (lambda z: z.argmax(1), (), {}, TypeError, "torch.int64"),
+    ],
+)
+def test_bad_arguments(fn, others, options, error, message):
+    with pytest.raises(error, match=message):
+        sl.frozen_loss(fn, rows(), *others, **options)
