@@ -7,10 +7,11 @@ from typing import Any
 from .data import Node, Output, Snapshot, bytes_of
 from .dot import to_dot
 from .names import Model
+from .notes import summary
 from .snapshot import take_snapshot
 from .svg import as_img, to_svg
 from .text import to_text
-from .view import View, build_view, summary
+from .view import View, build_view
 
 # About two screens of each, counted in the picture's lines: text needs no room for arrows.
 _PICTURE_LINES, _TEXT_LINES = 112, 200
@@ -68,14 +69,14 @@ class Graph:
         return f"<graph: {summary(self._snapshot)}>" if self.nodes else str(self)
 
     def _repr_html_(self) -> str | None:
-        return as_img(self.to_svg(), "An autograd graph") if self.nodes else None
+        return as_img(self.to_svg()) if self.nodes else None
 
 
 def graph(outputs: Any, model: Model = None, *, depth: int | None = None, fold: bool = True) -> Graph:
     """A snapshot of the graph behind ``outputs``: a picture in a notebook, a listing when printed.
 
-    ``outputs`` is a tensor or a nest of them; a dict's keys name them. ``model`` only supplies names: it is a module, or
-    a dict of names to modules and tensors. A big graph folds to about two screens. ``depth`` sets how many levels of
+    ``outputs`` is a tensor or a nest of them; a dict's keys name them. ``model`` only supplies names: it is a module,
+    or a dict of names to modules and tensors. A big graph folds to about two screens. ``depth`` sets how many levels of
     modules are opened instead, and ``fold=False`` shows every node.
 
     >>> import torch

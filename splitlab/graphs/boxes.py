@@ -8,6 +8,8 @@ from typing import Literal, NamedTuple
 from ..core.text import format_bytes, listing
 from .data import MOST_OWNERS, Node, Saved, Shape, total_bytes
 
+BoxKind = Literal["operation", "folded", "parameter", "leaf", "output"]
+
 
 class Row(NamedTuple):
     """A line in a box. ``mark`` is a saved tensor's kind if it is live, or else its state; a remark has none."""
@@ -20,7 +22,7 @@ class Row(NamedTuple):
 
 
 class Box(NamedTuple):
-    kind: Literal["operation", "folded", "parameter", "leaf", "output"]
+    kind: BoxKind
     title: str
     detail: str
     rows: tuple[Row, ...] = ()

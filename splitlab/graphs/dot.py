@@ -1,7 +1,7 @@
 """A view in Graphviz's DOT language, for readers who want to restyle it."""
 
 from .boxes import printable
-from .svg import FILLS
+from .look import FILLS
 from .text import row_text
 from .view import View
 
@@ -15,7 +15,8 @@ def to_dot(view: View) -> str:
     for number, box in enumerate(view.boxes):
         label = _label([f"{box.title} {box.detail}", *map(row_text, box.rows), box.shared])
         style = "filled" if box.kind in ("operation", "folded") else "filled,rounded"
-        line = f'n{number} [label={label}, style="{style}", fillcolor="{FILLS[box.kind]}", peripheries={2 if box.shared else 1}];'
+        look = f'style="{style}", fillcolor="{FILLS[box.kind]}", peripheries={2 if box.shared else 1}'
+        line = f"n{number} [label={label}, {look}];"
         if box.frame is not None:
             line = f"subgraph cluster_{box.frame} {{ label={_label([view.frames[box.frame]])}; style=dashed; {line} }}"
         lines.append(f"  {line}")

@@ -1,5 +1,6 @@
 """Decide which operations share a box: by module, by repetition and, as a last resort, by stretch."""
 
+import functools
 import itertools
 from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
@@ -7,7 +8,7 @@ from typing import NamedTuple
 from .data import Call, Node
 from .repeats import find_runs
 
-MOST_ROWS = 8
+MOST_ROWS = 12
 
 
 class Group(NamedTuple):
@@ -28,14 +29,17 @@ class Group(NamedTuple):
         return not self.calls and len(self.turns[0]) == 1
 
 
-def fold(nodes: Sequence[Node], depth: int | None, lines: float) -> tuple[list[Group], int | None]:
+Folding = tuple[list[Group], int | None]
+
+
+def fold(nodes: Sequence[Node], depth: int | None, lines: float) -> Folding:
     """The groups, and their module depth. With no ``depth``, the most detailed that fit in about ``lines`` lines."""
     if depth is not None:
         return _repeated(nodes, _by_module(nodes, depth), shapes=True), depth
-    best = _by_module(nodes, None), depth
+    best: Folding = _by_module(nodes, None), None
     if _height(nodes, best[0]) <= lines:
         return best
-    for groups, level in _candidates(nodes):
+    for groups, level in _candidates(nodes, best[0]):
         if _height(nodes, groups) <= lines:
             return groups, level
         if len(groups) < len(best[0]):
@@ -43,13 +47,14 @@ def fold(nodes: Sequence[Node], depth: int | None, lines: float) -> tuple[list[G
     return _by_stretch(nodes, best[0], max(2, int(lines / 9))), best[1]
 
 
-def _candidates(nodes: Sequence[Node]) -> Iterator[tuple[list[Group], int | None]]:
+def _candidates(nodes: Sequence[Node], operations: list[Group]) -> Iterator[Folding]:
+    """Ever coarser foldings. Repetitions whose shapes vary come last."""
+    by_level = functools.cache(lambda level: _by_module(nodes, level) if level else operations)
     deepest = max(len(node.path) for node in nodes)
     for shapes in (True, False):
         for level in (None, *range(deepest, 0, -1)):
-            groups = _by_module(nodes, level)
-            if level is None or len(groups) > 3:  # One box for the whole model shows nothing.
-                yield _repeated(nodes, groups, shapes), level
+            if level is None or len(by_level(level)) > 3:  # One box for the whole model shows nothing.
+                yield _repeated(nodes, by_level(level), shapes), level
 
 
 def _height(nodes: Sequence[Node], groups: list[Group]) -> float:
@@ -57,7 +62,7 @@ def _height(nodes: Sequence[Node], groups: list[Group]) -> float:
 
 
 def _by_module(nodes: Sequence[Node], depth: int | None) -> list[Group]:
-    """A group for each call of a module ``depth`` levels down or with no module inside, and for each other operation."""
+    """A group for each innermost module call, down to ``depth`` levels, and one for each operation outside those."""
     operations = [index for index, node in enumerate(nodes) if node.kind == "operation"]
     if not depth:
         return [Group([[index]], []) for index in operations]

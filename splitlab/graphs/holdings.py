@@ -11,6 +11,8 @@ from ..core.internals.saved import checkpoint_inputs, overwritten, saved_slots
 from ..core.nest import children
 from .data import Kind, Saved, State
 
+_NARROWER = {torch.float64: torch.float16, torch.int64: torch.int8, torch.complex128: torch.complex64}
+
 
 class Holdings:
     """Recognizes a saved tensor by its memory, since a node often saves a view or a detached twin of it."""
@@ -51,7 +53,10 @@ class Holdings:
         if id(tensor) in self.names:
             owner = tensor
         elif id(owner) not in self.names:
-            owner = self.owners.get(next(iter(storages), 0), owner)
+            twin = self.owners.get(next(iter(storages), 0))
+            # Two slices of one data set share a storage, and are not each other.
+            if twin is not None and (isinstance(twin, nn.Parameter) or _region(twin) == _region(tensor)):
+                owner = twin
         kind: Kind = "activation"
         if isinstance(owner, nn.Parameter):
             kind = "parameter"
@@ -61,6 +66,10 @@ class Holdings:
         # Addresses differ from run to run, so number the storages as they come.
         numbered = tuple((self.keys.setdefault(key, len(self.keys)), held) for key, held in storages.items())
         return Saved(slot, state, kind, self.names.get(id(owner)), shape_of(tensor), size, str(tensor.device), numbered)
+
+
+def _region(tensor: Tensor) -> tuple[int, int]:
+    return int(tensor.storage_offset()), tensor.numel()
 
 
 def _directly_in(value: object) -> list[Tensor]:
@@ -74,7 +83,5 @@ def _directly_in(value: object) -> list[Tensor]:
 
 def _is_python_number(tensor: Tensor) -> bool:
     """The 2 in ``w * 2`` is saved as a tensor, which gives itself away by yielding in type promotion."""
-    if tensor.dim() or tensor.dtype not in (torch.float64, torch.int64):
-        return False
-    narrow = torch.float16 if tensor.is_floating_point() else torch.int8
-    return torch.result_type(tensor, torch.empty((), dtype=narrow, device="cpu")) == narrow
+    narrow = None if tensor.dim() else _NARROWER.get(tensor.dtype)
+    return narrow is not None and torch.result_type(tensor, torch.empty((), dtype=narrow, device="cpu")) == narrow

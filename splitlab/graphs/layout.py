@@ -8,6 +8,7 @@ Size = tuple[float, float]
 Pair = tuple[int, int]
 
 FRAME_MARGIN = 16
+MOST_LAYERED = 1000  # With more boxes, Graphviz prints a warning.
 _GAP = 26
 _WIDEST = 1600
 _MOST_ROWS_CROSSED = 2500
@@ -27,7 +28,7 @@ def place(sizes: Sequence[Size], frames: Sequence[int | None], edges: Sequence[P
     for upper, lower in sorted(downward):
         rows[lower] = max(rows[lower], rows[upper] + (upper != lower))
     placement = None
-    if _rows_crossed(rows, downward) <= _MOST_ROWS_CROSSED:
+    if len(sizes) <= MOST_LAYERED and _rows_crossed(rows, downward) <= _MOST_ROWS_CROSSED:
         placement = _layered(sizes, frames, downward, rows)
     if placement is None or max(x + size[0] for (x, _), size in zip(placement.corners, sizes, strict=True)) > _WIDEST:
         placement = _column(sizes, frames, downward)

@@ -1,5 +1,6 @@
 """SVG primitives, and the width of text without a font library."""
 
+import functools
 import html
 import math
 import re
@@ -19,6 +20,7 @@ _WIDTHS |= {"ABEKPSVXY&": 0.67, "CDHNRUw": 0.73, "GOQ": 0.78, "mM": 0.84, "W%@":
 _WIDTH = {character: width for characters, width in _WIDTHS.items() for character in characters}
 
 
+@functools.lru_cache(maxsize=4096)
 def text_width(content: str, size: float, bold: bool = False) -> float:
     content = printable(content)
     ems = sum([_WIDTH.get(character, 0.56) for character in content])
@@ -68,4 +70,5 @@ def arrow(points: Sequence[Point], dashed: bool = False) -> str:
     start, *rest = (f"{a:.0f} {b:.0f}" for a, b in [*points[:-1], (x - 4 * dx, y - 4 * dy)])
     head = f"M{x:.1f} {y:.1f}l{-8 * dx - 3.5 * dy:.1f} {-8 * dy + 3.5 * dx:.1f} {7 * dy:.1f} {-7 * dx:.1f}z"
     dashes = ' stroke-dasharray="5 3"' if dashed else ""
-    return f'<path d="M{start}C{" ".join(rest)}" fill="none" stroke="{LINE}" stroke-width="1.3"{dashes}/><path d="{head}" fill="{LINE}"/>'
+    line = f'<path d="M{start}C{" ".join(rest)}" fill="none" stroke="{LINE}" stroke-width="1.3"{dashes}/>'
+    return f'{line}<path d="{head}" fill="{LINE}"/>'

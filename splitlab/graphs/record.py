@@ -13,12 +13,13 @@ import torch
 from torch import nn
 from torch.autograd.graph import Node
 
-from ..core.internals.anatomy import birth, next_birth, without_overrides
+from ..core.internals.anatomy import base_of, birth, next_birth, without_overrides
 from ..core.nest import tensors_in
 from .data import Call, Path
 from .names import Model, named_modules
 
 _KEY = "splitlab.timelines"
+_LONGEST = 10_000  # Then a fresh timeline starts, so that a block around a whole training run holds no more.
 
 
 class _Timeline:
@@ -59,7 +60,9 @@ def record(model: Model) -> Iterator[None]:
 
     def enter(module: nn.Module, _inputs: Any) -> None:
         if not torch.compiler.is_compiling() and names.get(module):
-            line = vars(local).setdefault("timeline", _Timeline())
+            line = getattr(local, "timeline", None)
+            if line is None or (len(line.paths) > _LONGEST and not line.paths[-1]):
+                line = local.timeline = _Timeline()
             line.switch((*line.paths[-1], Call(names[module], type(module).__name__, len(line.paths))))
 
     def leave(module: nn.Module, _inputs: Any, output: Any) -> None:
@@ -68,8 +71,9 @@ def record(model: Model) -> Iterator[None]:
         if line.paths[-1] and line.paths[-1][-1].name == names.get(module):
             line.switch(line.paths[-1][:-1])
         with without_overrides():
-            for tensor in tensors_in(output):
-                if tensor.grad_fn is not None:  # The timeline then lives as long as the graph, and no longer.
+            # The timeline lives as long as the graph. It goes on a view's base too: changing a view replaces its node.
+            for tensor in (each for result in tensors_in(output) for each in (result, base_of(result))):
+                if tensor.grad_fn is not None:
                     tensor.grad_fn.metadata.setdefault(_KEY, {})[line] = None  # type: ignore[attr-defined]
 
     with contextlib.ExitStack() as hooks:

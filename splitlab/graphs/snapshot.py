@@ -1,7 +1,6 @@
 """Read a live autograd graph into plain data, changing nothing."""
 
-from collections import Counter
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -26,34 +25,51 @@ def take_snapshot(nest: Any, model: Model) -> Snapshot:
         aliases: dict[int, list[str]] = {}
         for name, tensor in named:
             aliases.setdefault(id(tensor), []).append(name)
-        given = [(name or aliases.get(id(t), ["output"])[0], t) for name, t in named_outputs(nest)]
+        given = [(name or aliases.get(id(tensor), ["output"])[0], tensor) for name, tensor in named_outputs(nest)]
         if not given:
             raise TypeError(
                 f"there is no tensor in this {type(nest).__name__}. Pass a result such as the loss itself, not "
                 "loss.item() or the model; a tuple, list or dict of results works too."
             )
-        roots = [(name, tensor, root) for name, tensor in given if (root := tensor.grad_fn) is not None]
-        live, inputs = _in_forward_order([root for *_, root in roots])
+        live, inputs = in_forward_order([tensor.grad_fn for _, tensor in given])
         position = {node: index for index, node in enumerate(live)}
-        outputs = tuple(Output(name, position[root], shape_of(tensor)) for name, tensor, root in roots)
+        outputs = tuple(Output(name, position[t.grad_fn], shape_of(t)) for name, t in given if t.grad_fn is not None)
+        used = {edge for node in live for edge in node.next_functions} | {(t.grad_fn, t.output_nr) for _, t in given}
 
-        leaves: dict[int, Tensor] = {i: node.variable for i, node in enumerate(live) if node.name() == _LEAF}  # type: ignore[attr-defined]
-        names = {position[t.grad_fn]: name for name, t in reversed(named) if t.grad_fn in position}
-        names |= {index: aliases[id(leaf)][0] for index, leaf in leaves.items() if id(leaf) in aliases}
-        holdings = Holdings([*named, *((None, leaf) for leaf in leaves.values())])
-        owners = _owners(inputs, outputs)
-        nodes = [
-            _read(node, leaves.get(i), names.get(i), inputs[i], owners[i], holdings) for i, node in enumerate(live)
-        ]
-
-        recorded = recorded_paths(live)
+        leaves = {index: cast(Any, node).variable for index, node in enumerate(live) if node.name() == _LEAF}
         leaf_names = {index: aliases.get(id(leaf), []) for index, leaf in leaves.items()}
+        names = {position[t.grad_fn]: name for name, t in reversed(named) if t.grad_fn in position}
+        names |= {index: found[0] for index, found in leaf_names.items() if found}
+        holdings = Holdings([*named, *((None, leaf) for leaf in leaves.values())])
+
+        nodes = []
+        for index, (node, owners) in enumerate(zip(live, _owners(inputs, outputs), strict=True)):
+            leaf, results = leaves.get(index), results_of(node, used)
+            nodes.append(
+                Node(
+                    op=_short_name(node),
+                    kind="operation" if leaf is None else "parameter" if isinstance(leaf, nn.Parameter) else "leaf",
+                    name=names.get(index),
+                    shapes=tuple([result.shape for result in results]),
+                    dtype=str(results[0].dtype).removeprefix("torch."),
+                    device=str(results[0].device),
+                    inputs=inputs[index],
+                    saved=tuple(holdings.of(node)),
+                    outputs=owners,
+                    has_grad=leaf is not None and leaf.grad is not None,
+                )
+            )
+        recorded = recorded_paths(live)
         paths = recorded or inferred_paths(nodes, leaf_names, dict(named_modules(model)))
         nodes = [node._replace(path=path) if path else node for node, path in zip(nodes, paths, strict=True)]
         return Snapshot(tuple(nodes), outputs, "recorded" if recorded else "inferred", _notes(given, named, live))
 
 
-def _in_forward_order(roots: list[LiveNode]) -> tuple[list[LiveNode], list[tuple[int, ...]]]:
+def _short_name(node: LiveNode) -> str:
+    return node.name().removeprefix("torch::autograd::")
+
+
+def in_forward_order(roots: list[LiveNode | None]) -> tuple[list[LiveNode], list[tuple[int, ...]]]:
     """The nodes as forward made them, each leaf just before its first use, and the positions of their inputs."""
     sources = {node: [source for source, _ in node.next_functions if source is not None] for node in walk(roots)}
     time: dict[LiveNode, int] = {}
@@ -85,36 +101,13 @@ def _owners(inputs: list[tuple[int, ...]], outputs: tuple[Output, ...]) -> list[
     return [named[numbers] for numbers in owners]
 
 
-def _read(
-    node: LiveNode,
-    leaf: Tensor | None,
-    name: str | None,
-    inputs: tuple[int, ...],
-    outputs: tuple[str, ...],
-    holdings: Holdings,
-) -> Node:
-    results = results_of(node)
-    return Node(
-        op=node.name().removeprefix("torch::autograd::"),
-        kind="operation" if leaf is None else "parameter" if isinstance(leaf, nn.Parameter) else "leaf",
-        name=name,
-        shapes=tuple(result.shape for result in results),
-        dtype=str(results[0].dtype).removeprefix("torch.") if results else "",
-        device=str(results[0].device) if results else "",
-        inputs=inputs,
-        saved=tuple(holdings.of(node)),
-        outputs=outputs,
-        has_grad=leaf is not None and leaf.grad is not None,
-    )
-
-
 def _notes(given: list[tuple[str, Tensor]], named: list[tuple[str, Tensor]], live: list[LiveNode]) -> tuple[str, ...]:
     reasons: dict[str, list[str]] = {}
     for name, tensor in given:
         if tensor.grad_fn is None:
             reasons.setdefault(_why_no_graph(tensor, named), []).append(name)
     notes = [f"No graph behind {listing(names, 3)}: {reason}." for reason, names in reasons.items()]
-    hidden = Counter(node.name().removeprefix("torch::autograd::") for node in live if hides_slots(node))
+    hidden = sorted({_short_name(node) for node in live if hides_slots(node)})
     if hidden:
         notes.append(f"PyTorch doesn't show what {listing(hidden, 3)} saved, so that is not counted.")
     return tuple(notes)

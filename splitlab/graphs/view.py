@@ -5,10 +5,11 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ..core.text import format_bytes, listing
+from ..core.text import listing
 from .boxes import Box, Row, census, counted, shape_text, shared_text, slot_rows, span, total_rows
-from .data import Node, Output, Snapshot, bytes_of
+from .data import Node, Output, Snapshot
 from .fold import MOST_ROWS, Group, fold
+from .notes import folding_notes, sharing_notes, summary
 
 _MOST_SIDE_BY_SIDE = 4
 
@@ -63,32 +64,15 @@ def build_view(snapshot: Snapshot, depth: int | None, lines: float | None) -> Vi
     for outputs in ends.values():
         for alike in [outputs] if crowded and len(outputs) > _MOST_SIDE_BY_SIDE else [[output] for output in outputs]:
             edges[Edge(box_of[alike[0].node], len(boxes))] = None
-            count = f" x{len(alike)}" if len(alike) > 1 else ""
-            boxes.append(Box("output", span(o.name for o in alike), shape_text((o.shape,) for o in alike) + count))
+            boxes.append(writer.output(alike))
 
     frames = {
         run: _frame_label(nodes, list(inside))
         for run, inside in itertools.groupby(groups, lambda g: g.run)
         if run is not None
     }
-    return View(
-        summary(snapshot),
-        [*_sharing(nodes), *_folding(snapshot, groups, depth), *snapshot.notes],
-        boxes,
-        list(edges),
-        frames,
-    )
-
-
-def summary(snapshot: Snapshot) -> str:
-    nodes = snapshot.nodes
-    states = Counter(saved.state for node in nodes for saved in node.saved)
-    text = f"{counted(len(nodes), 'node')}, {format_bytes(bytes_of(nodes, parameters=False))} saved for backward"
-    if parameters := bytes_of(nodes, parameters=True):
-        text += f" (and {format_bytes(parameters)} of parameters)"
-    return text + "".join(
-        f", {counted(states[state], 'tensor')} {state}" for state in ("freed", "overwritten") if states[state]
-    )
+    notes = [*sharing_notes(nodes), *folding_notes(snapshot, groups, depth, writer.lists_folded), *snapshot.notes]
+    return View(summary(snapshot), notes, boxes, list(edges), frames)
 
 
 def _leaves(
@@ -120,18 +104,25 @@ class _Writer:
 
     def __init__(self, nodes: Sequence[Node], detailed: bool) -> None:
         self.nodes, self.detailed = nodes, detailed
-        self.varying = [key for key in ("dtype", "device") if len({getattr(node, key) for node in nodes} - {""}) > 1]
+        self.varying = [key for key in ("dtype", "device") if len({getattr(node, key) for node in nodes}) > 1]
         self.unnamed: Counter[str] = Counter()
+        self.lists_folded = False
 
     def leaf(self, members: list[int]) -> Box:
         nodes = [self.nodes[index] for index in members]
         kind = nodes[0].kind
+        self.lists_folded |= len(nodes) > 1
         if not (title := span(node.name for node in nodes if node.name)):
             self.unnamed[kind] += 1
             title = f"{kind} {self.unnamed[kind]}"
         detail = self._detail(nodes, nodes) + (f" x{len(nodes)}" if len(nodes) > 1 else "")
         rows = (Row("grad", "has .grad"),) if all(node.has_grad for node in nodes) else ()
         return Box(kind, title, detail, rows, shared_text(nodes))
+
+    def output(self, alike: list[Output]) -> Box:
+        self.lists_folded |= len(alike) > 1
+        detail = shape_text((output.shape,) for output in alike) + (f" x{len(alike)}" if len(alike) > 1 else "")
+        return Box("output", span(output.name for output in alike), detail)
 
     def group(self, group: Group, parameters: int) -> Box:
         nodes = [self.nodes[index] for index in group.members]
@@ -140,7 +131,7 @@ class _Writer:
         if group.single:
             rows = slot_rows(nodes)
             if len(rows) > MOST_ROWS and not self.detailed:
-                rows = total_rows(nodes)
+                rows, self.lists_folded = total_rows(nodes), True
             title = f"{span(names)}: {nodes[0].op}" if names else nodes[0].op
             return Box("operation", title, detail, tuple(rows), shared_text(nodes), group.run)
         counts = counted(len(nodes), "operation") + (f", {counted(parameters, 'parameter')}" if parameters else "")
@@ -157,44 +148,6 @@ class _Writer:
 
 def _frame_label(nodes: Sequence[Node], groups: list[Group]) -> str:
     """Blocks have parameters of their own; steps use the same ones again."""
-    first, last = (
-        {
-            s
-            for group in groups
-            for index in group.turns[turn]
-            for s in nodes[index].inputs
-            if nodes[s].kind == "parameter"
-        }
-        for turn in (0, -1)
-    )
-    return f"{'block' if last - first else 'step'} x{len(groups[0].turns)}"
-
-
-def _sharing(nodes: Sequence[Node]) -> list[str]:
-    shared = [node for node in nodes if node.shared and node.kind == "operation"]
-    if not shared:
-        return []
-    # Backward frees slots, and leaves alone what a Function keeps on ctx.
-    states = {saved.state for node in shared for saved in node.saved if not saved.slot.startswith("ctx.")}
-    start = f"The outputs share {counted(len(shared), 'operation')}"
-    if "freed" in states:
-        return [f"{start}. What was saved there is freed, so another backward through it fails."]
-    if states:
-        return [f"{start}. The first backward frees what is saved there, unless it retains the graph."]
-    return [f"{start}, with no saved tensors to free."]
-
-
-def _folding(snapshot: Snapshot, groups: list[Group], depth: int | None) -> list[str]:
-    ways, hints = [], ["fold=False shows every node."]
-    if any(group.calls for group in groups):
-        ways.append(f"by {snapshot.modules} module (depth={depth})")
-        if snapshot.modules == "inferred":
-            hints.append("sl.record(model) makes the modules exact.")
-    if any(group.run is not None for group in groups):
-        ways.append("by repetition")
-        hints.insert(0, "Counts and bytes in a repetition are totals.")
-    if any(not group.single and not group.calls for group in groups):
-        ways.append("into stretches of operations")
-    if depth and not any(node.path for node in snapshot.nodes):
-        hints.append("No modules are known: pass the model.")
-    return [" ".join([f"Folded {' and '.join(ways)}." if ways else "Not folded.", *hints])] if ways or depth else []
+    first, last = ({s for group in groups for i in group.turns[turn] for s in nodes[i].inputs} for turn in (0, -1))
+    own = any(nodes[source].kind == "parameter" for source in last - first)
+    return f"{'block' if own else 'step'} x{len(groups[0].turns)}"

@@ -1,5 +1,6 @@
 """What a node produced and when it was made, and the memory under a tensor."""
 
+from collections.abc import Container
 from typing import Any, NamedTuple
 
 import torch
@@ -16,10 +17,18 @@ class Layout(NamedTuple):
     device: torch.device
 
 
-def results_of(node: Node) -> list[Layout]:
-    """The tensors that ``node``'s forward operation returned. A nested or undefined one has no shape."""
-    results: Any = node._input_metadata
-    return [Layout(None if m.is_cpp_nested_tensor else _plain(m.shape), m.dtype, m.device) for m in results]
+_BLANK = Layout((), torch.float32, torch.device("cpu"))
+
+
+def results_of(node: Node, used: Container[tuple[Node | None, int]]) -> list[Layout]:
+    """The tensors that ``node``'s forward operation returned. A nested one has no shape.
+
+    A custom Function's result that has no gradient looks like a CPU scalar. ``used`` has the edges known to be real.
+    """
+    found = [
+        Layout(None if m.is_cpp_nested_tensor else _plain(m.shape), m.dtype, m.device) for m in node._input_metadata
+    ]
+    return found if len(found) < 2 else [r for number, r in enumerate(found) if r != _BLANK or (node, number) in used]
 
 
 def shape_of(tensor: Tensor) -> tuple[int, ...] | None:
@@ -50,6 +59,8 @@ def storages_of(tensor: Tensor) -> dict[int, int]:
     """The bytes of each block of memory that ``tensor`` keeps alive, by a key that its views share."""
     if hasattr(tensor, "__tensor_flatten__"):
         parts = [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
+    elif torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+        parts = [torch._C._functorch.get_unwrapped(tensor)]
     elif tensor.is_sparse:
         parts = [tensor._indices(), tensor._values()]
     elif tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
