@@ -1,0 +1,188 @@
+"""Lesson 1: backward one node at a time, the memory plot and the checkers."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import ipywidgets
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import saved_tensors_hooks
+
+from ...core.palette import BLUE, ORANGE
+from ...core.style import Plot, figure
+from ...core.text import format_bytes
+from ...graphs.api import Graph, graph
+from ...graphs.boxes import Row
+from ...graphs.names import Model
+from ...graphs.snapshot import in_forward_order
+from ...graphs.svg import as_img, to_svgs
+from ...graphs.view import View
+from ..exercises import exercise, require
+from ..models import ResNet18
+from ..widgets import Panel, row
+
+_MOST_NODES = 60
+
+
+def backward_steps(loss: Tensor, model: Model = None) -> list[View]:
+    """Run ``loss.backward()``, and return a view from before it starts and one from after each node."""
+    nodes, _ = in_forward_order([loss.grad_fn])
+    if not 0 < len(nodes) <= _MOST_NODES:
+        raise ValueError(f"this loss has {len(nodes)} nodes. Step through one that has 1 to {_MOST_NODES}.")
+    moments: list[Graph] = []
+    norms: dict[int, float] = {}  # By position, in the order in which the nodes run.
+
+    def watcher(position: int) -> Callable[[tuple[Tensor | None, ...]], None]:
+        def before(grads: tuple[Tensor | None, ...]) -> None:
+            # A node's saved tensors go after its own hooks have run, so look when the next node starts.
+            moments.append(graph({"loss": loss}, model, fold=False))
+            norms[position] = sum(float(grad.norm()) ** 2 for grad in grads if grad is not None) ** 0.5
+
+        return before
+
+    handles = [node.register_prehook(watcher(position)) for position, node in enumerate(nodes)]
+    try:
+        loss.backward()
+    finally:
+        for handle in handles:
+            handle.remove()
+    moments.append(graph({"loss": loss}, model, fold=False))
+    return [_annotated(moment, list(norms)[:step], norms) for step, moment in enumerate(moments)]
+
+
+def _annotated(moment: Graph, done: list[int], norms: dict[int, float]) -> View:
+    """An unfolded view has a box for each node, in the same order, and then the output."""
+    view, nodes = moment.view(), moment.nodes
+    reached = {len(nodes) - 1, *(source for position in done for source in nodes[position].inputs)}
+    incomplete = {source for position, node in enumerate(nodes) if position not in done for source in node.inputs}
+    boxes = list(view.boxes)
+    for position, node in enumerate(nodes):
+        size = f"norm {norms.get(position, 0):.2g}"
+        if position in done:
+            state = Row("", "gradient dropped") if node.kind == "operation" else Row("grad", "kept in .grad", size)
+        elif position in reached:
+            state = (
+                Row("grad", "part of a gradient") if position in incomplete else Row("grad", "gradient is here", size)
+            )
+        else:
+            state = Row("", "no gradient yet")
+        rows = (*(item for item in boxes[position].rows if item.mark != "grad"), state)
+        boxes[position] = boxes[position]._replace(rows=rows, highlighted=[position] == done[-1:])
+    if not done:
+        story = "Forward is over. Backward starts from the loss, with a gradient of 1."
+    elif (node := nodes[done[-1]]).kind != "operation":
+        story = f"{boxes[done[-1]].title} is a leaf, so its gradient is added to .grad and stays."
+    else:
+        story = f"{node.op} passed gradients up{', freed what it had saved' if node.saved else ''} and dropped its own."
+    title = f"Step {len(done)} of {len(norms)}: {format_bytes(moment.saved_bytes)} still saved for backward"
+    return view._replace(title=title, notes=[story], boxes=boxes)
+
+
+class BackwardStepper(Panel):
+    """A slider over :func:`backward_steps`. It opens a third of the way through."""
+
+    def __init__(self, loss: Tensor, model: Model = None) -> None:
+        pictures = [svg.encode() for svg in to_svgs(backward_steps(loss, model))]
+        start = len(pictures) // 3
+        self.slider = ipywidgets.IntSlider(start, 0, len(pictures) - 1, description="Nodes that have run")
+        self.slider.layout.width = "440px"
+        layout = {"max_width": "100%", "align_self": "flex-start"}
+        self.image = ipywidgets.Image(value=pictures[start], format="svg+xml", layout=layout)
+        self.slider.observe(lambda change: setattr(self.image, "value", pictures[change.new]), "value")
+        super().__init__(ipywidgets.VBox([row(self.slider), self.image]), pictures[start])
+
+    def _repr_mimebundle_(self, **_: Any) -> dict[str, Any]:
+        bundle = super()._repr_mimebundle_()
+        del bundle["image/png"]
+        return bundle | {"text/html": as_img(self.still.decode())}
+
+
+def plot_memory_by_batch(sizes: Iterable[int] = (1, 2, 4, 8, 16, 32)) -> Plot:
+    """What ResNet-18 saves for backward at each batch size, beside its parameters."""
+    batches = list(sizes)
+    with torch.device("meta"):
+        model = ResNet18()
+        saved = [graph(model(torch.empty(size, 3, 224, 224))).saved_bytes for size in batches]
+    weights = sum(parameter.nbytes for parameter in model.parameters())
+    plot, ax = figure(size=(6.4, 2.8))
+    labels = ["parameters", *(f"batch {size}" for size in batches)]
+    heights = [weights, *saved]
+    bars = ax.bar(labels, [size / 1e6 for size in heights], 0.6, color=[BLUE] + [ORANGE] * len(saved))
+    ax.bar_label(bars, list(map(format_bytes, heights)), fontsize=9, padding=2)
+    ax.set(ylabel="MB", title="ResNet-18: its parameters, and what forward saves")
+    ax.margins(y=0.12)
+    ax.grid(axis="x", visible=False)
+    return plot
+
+
+@exercise
+def check_leaves(leaves: Callable[[Tensor], Iterable[Tensor]]) -> str:
+    a, b = (torch.ones(2, requires_grad=True) for _ in range(2))
+
+    def found(loss: Tensor) -> list[int]:
+        result = leaves(loss)
+        require(result is not None, "Return a list of the leaf tensors.")
+        items = list(result)
+        require(all(isinstance(item, Tensor) for item in items), "Return each node's .variable, not the node.")
+        return sorted(map(id, items))
+
+    both = sorted([id(a), id(b)])
+    require(found((a.exp() + b).sum()) == both, "(a.exp() + b).sum() has two leaves. Follow all of next_functions.")
+    try:
+        require(found((a * torch.ones(2)).sum()) == [id(a)], "A tensor that needs no gradient is not in the graph.")
+    except AttributeError:
+        require(False, "An input that needs no gradient appears as None in next_functions. Skip it.")
+    h = a * b
+    require(found((h.sin() + h.cos()).sum()) == both, "Two paths lead to one node. Keep a set of the nodes seen.")
+    for _ in range(5000):
+        h = h.tanh()
+    try:
+        require(found(h.sum()) == both, "The leaves of a graph 5,000 nodes deep are missing. Walk all the way.")
+    except RecursionError:
+        require(False, "A graph 5,000 nodes deep overflows Python's stack. Keep your own stack in a list.")
+    return "Each leaf once, at any depth. A parameter that is missing from this list gets no gradient."
+
+
+@exercise
+def check_gradient_between(gradient_between: Callable[[nn.Module, nn.Module, Tensor], Tensor]) -> str:
+    front, back, x = nn.Linear(4, 3), nn.Sequential(nn.Tanh(), nn.Linear(3, 2)), torch.randn(5, 4)
+    h = front(x)
+    (expected,) = torch.autograd.grad(back(h).sum(), h)
+    answer = gradient_between(front, back, x)
+    require(answer is not None, "That is None: backward drops the gradient of h unless you ask for it first.")
+    require(isinstance(answer, Tensor), "Return a tensor. torch.autograd.grad gives a tuple, with one for each input.")
+    require(
+        answer.shape == expected.shape and torch.allclose(answer, expected),
+        "That isn't the gradient of back(h).sum() with respect to h.",
+    )
+    require(
+        all(parameter.grad is None for parameter in (*front.parameters(), *back.parameters())),
+        "The values are right, but backward() also filled the parameters' .grad. Which of the three ways doesn't?",
+    )
+    return "The same numbers, and no .grad was touched."
+
+
+@exercise
+def check_half_the_memory(pack: Callable[[Tensor], Any], unpack: Callable[[Any], Tensor]) -> str:
+    model = nn.Sequential(nn.Linear(64, 64), nn.GELU(), nn.Linear(64, 64), nn.GELU(), nn.Linear(64, 10))
+    x, y = torch.randn(1024, 64), torch.randint(10, (1024,))
+    for tensor in torch.arange(1000), torch.randn(3):
+        restored = unpack(pack(tensor))
+        require(restored.dtype == tensor.dtype, f"A {tensor.dtype} tensor came back as {restored.dtype}.")
+        require(
+            tensor.is_floating_point() or torch.equal(restored, tensor),
+            "Indices came back changed. Labels and pooling save integers, which must stay exact.",
+        )
+    plain = nn.functional.cross_entropy(model(x), y)
+    with saved_tensors_hooks(pack, unpack):
+        packed = nn.functional.cross_entropy(model(x), y)
+    before, after = graph(plain).saved_bytes, graph(packed).saved_bytes
+    require(after > 0, "Return the tensor from pack, alone or in a tuple, so that its bytes can be counted.")
+    require(
+        after <= 0.6 * before,
+        f"The graph holds {format_bytes(after)}, and the budget is {format_bytes(0.6 * before)}. Try torch.bfloat16.",
+    )
+    exact, close = (torch.autograd.grad(loss, list(model.parameters())) for loss in (plain, packed))
+    error = max(float((a - b).norm() / a.norm()) for a, b in zip(exact, close, strict=True))
+    require(error < 0.05, f"A gradient is {error:.0%} off, and 5% is allowed. Keep more of each number.")
+    return f"{format_bytes(after)} in place of {format_bytes(before)}, and every gradient is within 5%."
