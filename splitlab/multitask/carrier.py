@@ -38,7 +38,7 @@ _INNER_PASS = (
 
 
 class Carrier:
-    """Carries shares from ``roots``, each a node and its owner, to the leaves in ``ends``, which maps them to receivers."""
+    """Carries shares from ``roots``, each a node and its owner, to ``ends``: leaves, each with its receiver."""
 
     def __init__(self, roots: Sequence[tuple[Node, int]], ends: dict[Node, Callable[[Shares], None]]) -> None:
         self.routes = Routes(roots, ends)
@@ -76,12 +76,11 @@ class Carrier:
             self.ends[node](shares)
             return
         onward = self.routes.edges[node]
-        backward = passage(node, [position in onward for position in range(len(node.next_functions))])
+        backward = passage(node, onward)
         for task in list(shares):
-            results = backward(shares.pop(task))
-            for position, (source, number) in onward.items():
-                if (share := results[position]) is not None:
-                    put(self._inbox[source][task], number, share)
+            for position, share in backward(shares.pop(task)).items():
+                source, number = onward[position]
+                put(self._inbox[source][task], number, share)
 
     @contextlib.contextmanager
     def following(self, mute: bool = False) -> Iterator[None]:

@@ -57,6 +57,8 @@ class GradNorm:
             raise ValueError("`shared` holds an activation, which lasts one step. Pass the layer that makes it.")
         self.alpha = checked_number("alpha", alpha, most=50)
         self.lr = checked_number("lr", lr, most=10)
+        if not (group is None or group is False or hasattr(group, "rank")):
+            raise TypeError(f"group is {group!r:.60}. Pass a process group, None for all ranks, or False for none.")
         self.group = group
         self.skipped = 0
         self._first_losses = positive_by_name(first_losses, "first_losses")
@@ -110,6 +112,8 @@ class GradNorm:
     def _step(self, balance: Balance, backward: Callable[..., Any], update: bool, scaler: Any) -> Sequence[Any]:
         """Run ``backward``, and only if that goes well change anything here."""
         shared, group = trainable(tensors_of(self._shared)), ranks(self.group)
+        if not (scaler is None or hasattr(scaler, "scale")):
+            raise TypeError(f"scaler is {scaler!r:.60}. Pass a torch.amp.GradScaler, or None.")
         scale = 1.0 if scaler is None else scaler.scale(torch.ones((), device=shared[0].device)).item()
         factors = [task.weight * scale for task in balance.tasks.values()]
         tally = Tally(keep=not update or self._window is not None or group is not None)
@@ -153,8 +157,8 @@ class GradNorm:
         loss = checked_loss(name, loss)
         if loss is not None and self.alpha and -math.inf < loss.item() < 0:
             raise ValueError(
-                f"the loss of task {name!r} is negative ({loss.item():.4g}), so it has no training rate. Add a constant "
-                "that keeps it positive, which changes no gradient, or pass alpha=0, which needs no rates."
+                f"the loss of task {name!r} is negative ({loss.item():.4g}), so it has no training rate. Add a "
+                "constant that keeps it positive, which changes no gradient, or pass alpha=0, which needs no rates."
             )
         return loss
 

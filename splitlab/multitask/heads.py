@@ -88,6 +88,6 @@ def _check_apart(name: Name, loss: Tensor, trunk: set[Node]) -> None:
         source: Any = node.next_functions[0][0] if node.name() == "ToCopyBackward0" else node
         if not hasattr(source, "variable"):
             raise SplitlabError(
-                f"the head of task {name!r} uses a tensor from the trunk ({node.name()}) that it wasn't handed, and its "
-                "backward would free the trunk. Add that tensor to `features`, and use the head's argument."
+                f"the head of task {name!r} uses a tensor from the trunk ({node.name()}) that it wasn't handed, and "
+                "its backward would free the trunk. Add that tensor to `features`, and use the head's argument."
             )

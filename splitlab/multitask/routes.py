@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable
 from torch import Tensor
 from torch.autograd.graph import Node, get_gradient_edge
 
-from ..core.internals.replay import is_reentrant
+from ..core.internals.replay import reentrant_checkpoints
 from ..core.walk import walk
 
 Edge = tuple[Node, int]
@@ -28,15 +28,17 @@ class Routes:
     def __init__(self, roots: Iterable[tuple[Node, int]], ends: Collection[Node]) -> None:
         roots = list(roots)
         self.nodes = walk(node for node, _ in roots)
-        self.reentrant = set(filter(is_reentrant, self.nodes))
+        self.reentrant = reentrant_checkpoints(self.nodes)
         stops = {*ends, *self.reentrant}
 
         # For each node on a route, its inputs that are on one too, by position.
         self.edges: dict[Node, dict[int, Edge]] = {}
         for node in self.nodes:
-            edges = {position: edge for position, edge in enumerate(node.next_functions) if edge[0] in self.edges}
-            if edges or node in stops:
-                self.edges[node] = edges  # type: ignore[assignment]
+            if node in stops:
+                self.edges[node] = {}
+            for position, edge in enumerate(node.next_functions):
+                if edge[0] in self.edges:
+                    self.edges.setdefault(node, {})[position] = edge  # type: ignore[assignment]
 
         claims = dict.fromkeys(stops, SHARED)
         for node, owner in roots:

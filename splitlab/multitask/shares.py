@@ -1,17 +1,19 @@
 """A task's share of a gradient, and what one node of the graph does to it."""
 
 import math
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 
-from ..core.internals.replay import fitters, keep_recomputed, linear_input, linear_weight, replayer
+from ..core.internals.replay import expected_by, fit, keep_recomputed, linear_input, linear_weight, replayer
+from .routes import Edge
 
 
-class Product(NamedTuple):
+@dataclass(slots=True)
+class Product:
     """The gradient of a Linear's weight, ``x.T @ grad``, not yet multiplied out."""
 
     x: Tensor
@@ -33,22 +35,27 @@ def put(shares: dict[int, Share], key: int, share: Share) -> None:
     shares[key] = dense(shares[key]) + dense(share) if key in shares else share
 
 
-def passage(node: Node, wanted: Sequence[bool]) -> Callable[[dict[int, Share]], Sequence[Share | None]]:
-    """``node``'s backward, as a function from shares by output number to a share for each ``wanted`` input."""
+def passage(node: Node, onward: dict[int, Edge]) -> Callable[[dict[int, Share]], Mapping[int, Share]]:
+    """``node``'s backward, as a function from shares by output number to shares by position in ``onward``."""
     if node.name() == "TBackward0":
-        return lambda shares: [_transposed(shares[0])]
+        return lambda shares: {0: _transposed(shares[0])}
     keep_recomputed(node)
     if (x := linear_input(node)) is None:
-        replay = replayer(node, wanted)
+        replay = replayer(node, onward)
         return lambda shares: replay({number: dense(share) for number, share in shares.items()})
 
-    *fit_bias, _, _ = fitters(node, [*wanted[:-2], False, False])
-    weight = linear_weight(node) if wanted[-2] else None
+    last = len(node.next_functions) - 1  # The inputs are a bias, if there is one, then x, then the weight.
+    bias = expected_by(*onward[last - 2]) if last - 2 in onward else None
+    weight = linear_weight(node) if last - 1 in onward else None
 
-    def linear(shares: dict[int, Share]) -> list[Share | None]:
+    def linear(shares: dict[int, Share]) -> dict[int, Share]:
         grad = dense(shares[0])
-        bias = [fit and fit(grad) for fit in fit_bias]
-        return [*bias, None if weight is None else grad @ weight.T, Product(x, grad) if wanted[-1] else None]
+        results: dict[int, Share] = {last: Product(x, grad)} if last in onward else {}
+        if weight is not None:
+            results[last - 1] = grad @ weight.T
+        if bias is not None:
+            results[0] = fit(grad, *bias)
+        return results
 
     return linear
 
@@ -59,7 +66,7 @@ def _transposed(share: Share) -> Share:
 
 def norms(shares: Sequence[Share]) -> list[float]:
     """The Euclidean norm of each share of one parameter's gradient."""
-    found = _gram_norms(shares) or torch.stack([_norm(share) for share in shares]).tolist()
+    found = _gram_norms(shares) or [norm.item() for norm in list(map(_norm, shares))]
     # Squares leave float32's range long before their roots do.
     return [
         norm if 1e-15 < norm < math.inf else _norm(share, precise=True).item()
@@ -83,7 +90,7 @@ def _gram_norms(shares: Sequence[Share]) -> list[float] | None:
     products = [share for share in shares if isinstance(share, Product)]
     if len(products) < len(shares) or any(product.x is not products[0].x for product in products):
         return None
-    x, grad, _ = products[0]
+    x, grad = products[0].x, products[0].grad
     rows, inputs, outputs = *x.shape, grad.shape[1]
     if x.itemsize < 4 or rows * (inputs + outputs * len(shares)) >= inputs * outputs * len(shares):
         return None

@@ -8,15 +8,16 @@ from torch import Tensor, nn
 Name = str | int
 Losses = Mapping[Any, Tensor | None] | Sequence[Tensor | None]
 Shared = nn.Module | Tensor | Iterable[nn.Module | Tensor]
+_LISTS = (list, tuple, nn.ModuleList)
 
 
 def by_name(values: Any, what: str) -> dict[Name, Any]:
     """A dict, a named tuple or a list as a dict. A list's names are its positions."""
     if hasattr(values, "_asdict"):
         values = values._asdict()
-    if isinstance(values, Mapping | nn.ModuleDict):
+    if hasattr(values, "items"):
         named = dict(values.items())
-    elif isinstance(values, list | tuple | nn.ModuleList):
+    elif is_list(values):
         named = dict(enumerate(values))
     else:
         raise TypeError(f"{what} must be a dict or a list with an entry for each task, not a {type(values).__name__}.")
@@ -26,7 +27,7 @@ def by_name(values: Any, what: str) -> dict[Name, Any]:
 
 
 def is_list(values: Any) -> bool:
-    return isinstance(values, list | tuple | nn.ModuleList) and not hasattr(values, "_asdict")
+    return isinstance(values, _LISTS) and not hasattr(values, "_asdict")
 
 
 def keyed(named: dict[Name, Any], as_list: bool) -> Any:
@@ -35,7 +36,7 @@ def keyed(named: dict[Name, Any], as_list: bool) -> Any:
 
 def checked_loss(name: Name, loss: Any) -> Tensor | None:
     """``loss``, or None for a task that has no labels in this batch: that is None, or a constant zero."""
-    if loss is None or (isinstance(loss, int | float) and loss == 0):
+    if loss is None or (type(loss) in (int, float) and loss == 0):
         return None
     if not isinstance(loss, Tensor) or not loss.is_floating_point():
         what = f"a {loss.dtype} tensor" if isinstance(loss, Tensor) else f"a {type(loss).__name__}"

@@ -2,8 +2,8 @@
 
 import copy
 import math
-from collections import defaultdict
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,19 +13,22 @@ from torch import Tensor
 from .shares import dense, norms
 from .tally import Tally
 
+# The last update's collectives. If gloo's own thread is the last to hold one, it aborts a process that is exiting.
+_latest: list[Any] = []
+
 
 class Window:
     """Sums of each task's loss and unweighted gradient. The norm of a sum isn't the sum of the norms, so keep these."""
 
     def __init__(self) -> None:
-        self.losses: dict[int, list[float]] = defaultdict(lambda: [0.0, 0])  # By task: their sum and their count.
+        self.losses: dict[int, tuple[float, int]] = {}  # By task: their sum and their count.
         self.grads: dict[int, Tensor] = {}  # By parameter: a row for each task.
 
     def add(self, losses: Sequence[float | None], factors: Sequence[float], tally: Tally, shared: list[Tensor]) -> None:
         for task, loss in enumerate(losses):
             if loss is not None:
-                self.losses[task][0] += loss
-                self.losses[task][1] += 1
+                total, count = self.losses.get(task, (0.0, 0))
+                self.losses[task] = total + loss, count + 1
         for index, parameter in enumerate(shared):
             if index not in self.grads:
                 dtype = torch.promote_types(parameter.dtype, torch.float32)
@@ -36,24 +39,21 @@ class Window:
 
     def close(self, tasks: int, group: Any) -> tuple[list[float | None], list[float]]:
         """Each task's mean loss, and the norm of its gradient: summed over passes, and averaged over ``group``."""
-        device = self.grads[0].device
-        sums = [self.losses[task] for task in range(tasks)]
+        as_tensor = partial(torch.tensor, dtype=torch.float64, device=self.grads[0].device)
+        sums = [self.losses.get(task, (0.0, 0)) for task in range(tasks)]
         if group is not None:
-            sums = _collective(dist.all_reduce, sums, device, group=group)
+            _latest.clear()
+            sums = _together(dist.all_reduce, as_tensor(sums), group=group).tolist()
             for rows in self.grads.values():
-                dist.all_reduce(rows, group=group)
-                rows /= dist.get_world_size(group)
+                _together(dist.all_reduce, rows, group=group).div_(dist.get_world_size(group))
         by_parameter = [norms(rows.unbind()) for rows in self.grads.values()]
         found = [math.hypot(*parts) for parts in zip(*by_parameter, strict=True)]
         if group is not None:  # Unlike hardware may round a norm differently.
-            found = _collective(dist.broadcast, found, device, group=group, group_src=0)
+            found = _together(dist.broadcast, as_tensor(found), group=group, group_src=0).tolist()
         return [total / count if count else None for total, count in sums], found
 
     def state(self) -> dict[str, Any]:
-        return {
-            "losses": {task: list(sums) for task, sums in self.losses.items()},
-            "grads": {index: rows.clone() for index, rows in self.grads.items()},
-        }
+        return copy.deepcopy(vars(self))
 
     @classmethod
     def restored(cls, state: dict[str, Any], shared: list[Tensor]) -> "Window":
@@ -63,8 +63,7 @@ class Window:
                 f"this state holds gradients of shapes {theirs}, and `shared` has {ours}. Use the same one."
             )
         window = cls()
-        window.losses.update(copy.deepcopy(state["losses"]))
-        window.grads.update(copy.deepcopy(state["grads"]))
+        window.losses, window.grads = copy.deepcopy((state["losses"], state["grads"]))
         return window
 
 
@@ -82,7 +81,7 @@ def names_on_all_ranks(names: Sequence[Any], group: Any) -> list[Any]:
     return list(dict.fromkeys(name for theirs in gathered for name in theirs))
 
 
-def _collective(operation: Any, numbers: list[Any], device: torch.device, **options: Any) -> list[Any]:
-    tensor = torch.tensor(numbers, dtype=torch.float64, device=device)
-    operation(tensor, **options)
-    return tensor.tolist()
+def _together(operation: Any, tensor: Tensor, **options: Any) -> Tensor:
+    _latest.append(operation(tensor, async_op=True, **options))
+    _latest[-1].wait()
+    return tensor

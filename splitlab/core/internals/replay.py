@@ -1,7 +1,6 @@
 """Run one node's backward on a gradient of our own, without the engine: no hook fires and nothing is freed."""
 
-import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -14,32 +13,31 @@ from torch.utils.hooks import RemovableHandle
 from .saved import checkpoint_inputs, hides_slots, saved_slots
 
 Grads = Sequence[Tensor | None]
-Replay = Callable[[dict[int, Tensor]], Grads]
 
 # These pass gradients through unchanged, and tell DistributedDataParallel or a module's hooks that they did.
 _MARKERS = frozenset({"_DDPSinkBackward", "BackwardHookFunctionBackward"})
 
 
-def replayer(node: Any, wanted: Sequence[bool]) -> Replay:
-    """A function from ``{output number: gradient}`` to one gradient for each of ``node.next_functions``.
+def replayer(node: Any, onward: Mapping[int, tuple[Node, int]]) -> Callable[[Mapping[int, Tensor]], dict[int, Tensor]]:
+    """A function from gradients by output number to gradients by position in ``node.next_functions``.
 
-    Those that aren't ``wanted`` may be None.
+    ``onward`` holds the entries of ``next_functions`` that are wanted.
     """
-    outputs = node._input_metadata
-    fits = fitters(node, wanted)
-    call = _call(node, wanted)
+    outputs = range(len(node._input_metadata))
+    likes = {position: expected_by(*edge) for position, edge in onward.items()}
+    call = _call(node, onward)
 
-    def replay(grads: dict[int, Tensor]) -> Grads:
-        results = call(*map(grads.get, range(len(outputs))))
+    def replay(grads: Mapping[int, Tensor]) -> dict[int, Tensor]:
+        results = call(*map(grads.get, outputs))
         results = results if isinstance(results, tuple) else (results,)
-        return [None if grad is None or fit is None else fit(grad) for grad, fit in zip(results, fits, strict=True)]
+        return {at: fit(results[at], *like) for at, like in likes.items() if results[at] is not None}
 
     return replay
 
 
-def _call(node: Any, wanted: Sequence[bool]) -> Callable[..., Any]:
+def _call(node: Any, wanted: Collection[int]) -> Callable[..., Any]:
     name = node.name()
-    if name in _MARKERS and len(node._input_metadata) == len(wanted):
+    if name in _MARKERS and len(node._input_metadata) == len(node.next_functions):
         return lambda *grads: grads
     if isinstance(node, BackwardCFunction):
         return lambda *grads: _in_a_retaining_pass(torch.autograd.grad, lambda: _call_function(node, grads))
@@ -50,7 +48,8 @@ def _call(node: Any, wanted: Sequence[bool]) -> Callable[..., Any]:
     # Called directly, the node would compute its input's gradient too, at twice the cost.
     fields = "input weight bias_sym_sizes_opt stride padding dilation transposed output_padding groups"
     saved = [getattr(node, f"_saved_{field}") for field in fields.split()]
-    return lambda grad: torch.ops.aten.convolution_backward.default(grad, *saved, list(wanted))
+    mask = [position in wanted for position in range(3)]
+    return lambda grad: torch.ops.aten.convolution_backward.default(grad, *saved, mask)
 
 
 def _call_function(node: Any, grads: Grads) -> Grads:
@@ -74,19 +73,17 @@ def _in_a_retaining_pass(start: Callable[..., Any], call: Callable[[], Any]) -> 
     return results[0]
 
 
-def fitters(node: Any, wanted: Sequence[bool]) -> list[Callable[[Tensor], Tensor] | None]:
-    """For each wanted result of ``node``, what the engine does to it: undo broadcasting and type promotion."""
+def expected_by(node: Any, number: int) -> tuple[tuple[int, ...], torch.dtype]:
+    """The shape and type of ``node``'s output."""
+    like = node._input_metadata[number]
+    return tuple(like.shape), like.dtype
 
-    def fit(shape: torch.Size, dtype: torch.dtype, grad: Tensor) -> Tensor:
-        if grad.shape != shape:
-            grad = grad.sum_to_size(shape)
-        return grad if grad.dtype == dtype else (grad if dtype.is_complex else grad.real).to(dtype)
 
-    def fitter(like: Any) -> Callable[[Tensor], Tensor]:
-        return functools.partial(fit, torch.Size(like.shape), like.dtype)
-
-    edges = zip(node.next_functions, wanted, strict=True)
-    return [fitter(source._input_metadata[number]) if want else None for (source, number), want in edges]
+def fit(grad: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    """What the engine does to a node's result: undo broadcasting and type promotion."""
+    if grad.shape != shape:
+        grad = grad.sum_to_size(shape)
+    return grad if grad.dtype == dtype else (grad if dtype.is_complex else grad.real).to(dtype)
 
 
 def linear_input(node: Any) -> Tensor | None:
@@ -123,9 +120,10 @@ def keep_recomputed(node: Node) -> None:
         holder.handles = _Kept(holder.handles)
 
 
-def is_reentrant(node: Node) -> bool:
-    """Whether ``node`` is a reentrant checkpoint, whose inner graph exists only during its backward."""
-    return type(node) is CheckpointFunction._backward_cls  # type: ignore[attr-defined]
+def reentrant_checkpoints(nodes: Sequence[Node]) -> set[Node]:
+    """Those of ``nodes`` that have an inner graph, which exists only during their backward."""
+    kind = CheckpointFunction._backward_cls  # type: ignore[attr-defined]
+    return {node for node in nodes if type(node) is kind}
 
 
 class Recomputation:
@@ -158,6 +156,5 @@ def has_hooks(leaf: Tensor) -> bool:
     return bool(leaf._backward_hooks)
 
 
-def running_pass() -> int:
-    """A number for the backward pass that this thread is working on."""
-    return torch._C._current_graph_task_id()
+# A number for the backward pass that this thread is working on.
+running_pass: Callable[[], int] = torch._C._current_graph_task_id

@@ -1,0 +1,72 @@
+"""One of two DistributedDataParallel ranks: python -m tests.multitask.ranks RANK FOLDER"""
+
+import contextlib
+import datetime
+import gc
+import math
+import os
+import sys
+import warnings
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+
+import splitlab as sl
+from tests.multitask.nets import Checkpointed, Skip, twins
+
+STEPS = 6
+CASES = {
+    "plain": {},
+    "accumulating": {},
+    "unlabelled": {"find_unused_parameters": True},
+    "reentrant": {"static_graph": True},
+    "overflow": {},
+}
+
+
+def build(case):
+    model = twins(Checkpointed, ["shared"], True)[0].eval() if case == "reentrant" else twins(Skip)[0]
+    return model, sl.GradNorm(model.shared), torch.optim.SGD(model.parameters(), lr=0.01)
+
+
+def half(number, rank):
+    torch.manual_seed(2 * number + rank)
+    return torch.randn(4, 6, dtype=torch.float64)
+
+
+def named(case, losses, number, rank):
+    losses = dict(zip("abc", losses, strict=True))
+    if case == "unlabelled" and rank == 0:
+        del losses["a"]
+    if case == "overflow" and (number, rank) == (STEPS - 1, 1):
+        losses["b"] = losses["b"] + math.inf
+    return dict(reversed(losses.items())) if rank else losses
+
+
+def train(case, rank):
+    model, gradnorm, optimizer = build(case)
+    wrapped = DistributedDataParallel(model, **CASES[case])
+    for number in range(STEPS):
+        optimizer.zero_grad()
+        parts = half(number, rank).chunk(2 if case == "accumulating" else 1)
+        for part in parts:
+            last = part is parts[-1]
+            with contextlib.nullcontext() if last else wrapped.no_sync():
+                losses = [loss / len(parts) for loss in wrapped(part)]
+                gradnorm.backward(named(case, losses, number, rank), update=last)
+        optimizer.step()
+    return {"weights": gradnorm.weights, "model": model.state_dict(), "norms": gradnorm.history[-1].norms}
+
+
+if __name__ == "__main__":
+    rank, folder = int(sys.argv[1]), Path(sys.argv[2])
+    torch.set_num_threads(1)
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+    warnings.simplefilter("ignore")
+    store = dist.FileStore(str(folder / "store"), 2)
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=2, timeout=datetime.timedelta(seconds=60))
+    torch.save({case: train(case, rank) for case in CASES}, folder / f"{rank}.pt")
+    gc.collect()  # While a wrapper holds the group, its threads outlive the next line and race with the exit.
+    dist.destroy_process_group()
