@@ -1,4 +1,4 @@
-"""A module's own tables, and how to step into its call."""
+"""A module's own tables, and how to step into a forward pass that is under way."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -6,16 +6,21 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
-TABLES = ("_parameters", "_buffers", "_modules")
+PARAMETERS, BUFFERS, CHILDREN = "_parameters", "_buffers", "_modules"
 HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
-BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"}
 _OVERRIDE = "_compiled_call_impl"
+BOOKKEEPING = frozenset({*vars(nn.Module()), _OVERRIDE}) - {"training"}
 
 
 def slots_of(module: nn.Module) -> dict[str, Any]:
     """The children by name. Unlike ``named_children``, it lists a module under each name that it has."""
     return module._modules
+
+
+def hook_tables(module: nn.Module) -> list[dict[int, Any]]:
+    return [getattr(module, table) for table in HOOKS]
 
 
 def has_hooks(module: nn.Module) -> bool:
@@ -26,14 +31,33 @@ def has_backward_hooks(module: nn.Module) -> bool:
     return bool(module._backward_hooks or module._backward_pre_hooks)
 
 
-def version_of(tensor: Tensor) -> int:
-    """How often the tensor's memory has been written in place. Inference tensors keep no count."""
-    return 0 if tensor.is_inference() else tensor._version
+def global_hooks() -> list[Callable[..., Any]]:
+    return [hook for table in HOOKS for hook in getattr(nn.modules.module, f"_global{table}").values()]
+
+
+def unsaved_buffers(module: nn.Module) -> set[str]:
+    return module._non_persistent_buffers_set
 
 
 def memory_of(tensor: Tensor) -> int:
-    """A number that two tensors have in common if they are views of the same memory."""
-    return tensor.untyped_storage()._cdata if tensor.layout is torch.strided else id(tensor)
+    """A number that two living tensors have in common if they are views of the same memory."""
+    try:
+        return tensor.untyped_storage()._cdata
+    except (NotImplementedError, RuntimeError):  # Sparse and batched tensors have no storage.
+        return id(tensor)
+
+
+def become(stand_in: Tensor, real: Tensor) -> None:
+    """Turn ``stand_in`` into ``real``, history included, for everybody who holds it. ``real`` is used up."""
+    torch._C._swap_tensor_impl(stand_in, real)
+    stand_in.__class__, stand_in.__dict__ = type(real), vars(real)
+
+
+def leave(mode: TorchFunctionMode) -> bool:
+    """Step out of ``mode``, unless another one was entered after it. ``mode.__enter__()`` steps back in."""
+    if on_top := torch.overrides._get_current_function_mode() is mode:
+        torch.overrides._pop_mode()
+    return on_top
 
 
 @contextmanager
@@ -44,9 +68,9 @@ def intercepted(modules: dict[str, nn.Module], handler: Callable[..., Any]) -> I
         return lambda *args, **kwargs: handler(name, call, args, kwargs)
 
     before = [(vars(module), vars(module).get(_OVERRIDE)) for module in modules.values()]
-    for name, module in modules.items():
-        vars(module)[_OVERRIDE] = detour(name, module._call_impl)
     try:
+        for name, module in modules.items():
+            vars(module)[_OVERRIDE] = detour(name, module._call_impl)
         yield
     finally:
         for attributes, override in before:

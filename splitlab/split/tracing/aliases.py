@@ -1,22 +1,25 @@
 """Tensors that share memory before a cut don't share it after, so a write to one of them has to be refused."""
 
-from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from torch import Tensor
 
+from ...core.boundary import overlapping
 from ...core.errors import SplitlabError
-from ...core.internals.calls import memory_of
+from ...core.internals.tensors import version_of
+
+WRITTEN_ALIAS = (
+    "a tensor that crosses is changed in place after the cut, and shares its memory with another tensor, which would "
+    "miss the change. Use the out-of-place form of that operation"
+)
 
 
-def aliased(tensors: Sequence[Tensor], others: Iterable[Tensor] = ()) -> list[int]:
-    """The positions of the tensors that share memory with one another, or with one of ``others``."""
-    users = Counter(memory_of(tensor) for tensor in (*tensors, *others))
-    return [index for index, tensor in enumerate(tensors) if users[memory_of(tensor)] > 1]
+def aliased(tensors: Sequence[Tensor], earlier: Sequence[Tensor]) -> list[int]:
+    """The positions of the tensors that share memory, or that did so before an ``earlier`` cut."""
+    shared = {id(tensor) for tensor in (*overlapping(tensors), *earlier)}
+    return [index for index, tensor in enumerate(tensors) if id(tensor) in shared]
 
 
-def written_alias(cut: str) -> SplitlabError:
-    return SplitlabError(
-        f"a tensor that crosses the cut after {cut!r} is changed in place later, and shares its memory with another "
-        "tensor, which would miss the change. Use the out-of-place form of that operation, or cut elsewhere."
-    )
+def check_unwritten(copies: Sequence[Tensor], cut: str | None) -> None:
+    if any(map(version_of, copies)):
+        raise SplitlabError(f"can't cut after {cut!r}: {WRITTEN_ALIAS}.")

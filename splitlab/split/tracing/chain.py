@@ -8,9 +8,9 @@ from typing import Any
 from torch import Tensor, nn
 
 from ...core.errors import SplitlabError
-from ...core.internals.calls import has_hooks, slots_of, version_of
+from ...core.internals.calls import has_hooks, slots_of
 from ...core.nest import map_tensors, tensors_in
-from .aliases import aliased, written_alias
+from .aliases import aliased, check_unwritten
 from .names import nothing_after, out_of_order
 
 _ALIASED = "tensors that share memory"
@@ -41,24 +41,23 @@ class Segment(nn.Sequential):
             input, shared = self._receive(input)
         for module in slots_of(self).values():
             input = module(input)
-        if any(map(version_of, shared)):
-            raise written_alias(str(self.after))
+        if shared:
+            check_unwritten(shared, self.after)
         if self.last or isinstance(input, Tensor):
             return input
-        tensors = tensors_in(input)
-        sharing = aliased(tensors, [tensor for tensor in shared if all(tensor is not t for t in tensors)])
-        sharing += [index for index, tensor in enumerate(tensors) if any(tensor is t for t in shared)]
+        sharing = aliased(tensors_in(input), shared)
         return {"value": input, _ALIASED: sharing} if sharing else input
 
     def _receive(self, value: Any) -> tuple[Any, list[Tensor]]:
-        """Copies of what crossed, since a layer may work in place and a leaf can't, and those that were aliases."""
-        first = next(iter(self))
-        if type(first) in _ONLY_READ and not has_hooks(first):
-            return value, []
+        """What crossed, ready for a layer that works in place, and those of its tensors that were aliases."""
         if type(value) is dict and _ALIASED in value:
             copies = map_tensors(Tensor.clone, value["value"])
             return copies, [tensors_in(copies)[index] for index in value[_ALIASED]]
-        return map_tensors(Tensor.clone, value), []
+        first = next(iter(self))
+        if type(first) in _ONLY_READ and not has_hooks(first):
+            return value, []
+        # Autograd forbids a write to a leaf that requires a gradient.
+        return map_tensors(lambda t: t.clone() if t.requires_grad and t.is_leaf else t, value), []
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "current": None}

@@ -7,7 +7,11 @@ from torch import nn
 
 from ...core.errors import SplitlabError
 from .chain import Chain
+from .guard import Guard
 from .names import cut_names
+from .plan import Cut, Plan
+from .rehearsal import updated
+from .stage import Stage, Whole
 
 
 class Partition:
@@ -17,15 +21,43 @@ class Partition:
         self.model = model
         self.cuts = cut_names(model, at)
         self.count = len(self.cuts) + 1
-        self._chain = Chain.of(model, self.cuts)
+        self.chain = Chain.of(model, self.cuts)
+        self.whole = Whole(model, Plan([Cut(name) for name in self.cuts]))
+        self.whole.forget = self.forget
+        self._guard = Guard(model)
+        self._layout: list[int] | None = None
 
     def stages(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[nn.Module]:
-        """The stages for this input and the model as it stands: the same objects for as long as they are valid."""
-        if self._chain is not None and not self._chain.current():
-            self._chain = Chain.of(self.model, cut_names(self.model, self.cuts))
-        if self._chain is None:
-            raise SplitlabError("only an nn.Sequential can be cut.")
-        return list(self._chain.stages)
+        """The stages for this input and the model as it stands.
+
+        They are the same objects for as long as they are valid. One of them gains parameters when a path through
+        the model turns up that needs them there.
+        """
+        if self.chain is not None and not self.chain.current():
+            self.chain = Chain.of(self.model, cut_names(self.model, self.cuts))
+        if self.chain is not None:
+            return list(self.chain.stages)
+        whole, guard = self.whole, self._guard
+        with whole.lock:
+            key, sizes = guard.situation(args, kwargs, whole.plan.assigned)
+            if not guard.covers(key, sizes) or guard.layout != self._layout:
+                whole.plan = updated(whole.plan, self.model, args, kwargs, familiar=key in guard.ranges)
+                guard.add(*guard.situation(args, kwargs, whole.plan.assigned))
+                for index in range(len(whole.stages), self.count):
+                    Stage(whole, index)
+                whole.arrange()
+                self._layout = guard.layout
+        return list(whole.stages)
+
+    def prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """For a first stage that is called directly, perhaps on an input that the later ones couldn't take."""
+        try:
+            self.stages(args, kwargs)
+        except SplitlabError:
+            raise
+        except Exception:  # It is the model's own, and the stage that it concerns raises it again.
+            self._guard.add(*self._guard.situation(args, kwargs, self.whole.plan.assigned))
 
     def forget(self) -> None:
-        """Look at the next input afresh. Call it when a stage has raised."""
+        """Look at the next input afresh. Call it when a stage in another process has raised."""
+        self._guard.ranges.clear()

@@ -1,0 +1,67 @@
+"""What a survey says about a cut after one module: when it falls, what crosses it, and what rules it out."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from ...core.internals.calls import has_backward_hooks
+from .aliases import WRITTEN_ALIAS
+from .survey import Call, Survey, Value
+
+
+def final_call(survey: Survey, cut: str) -> Call | None:
+    """The call that a cut follows. For a container that is never called, it is the last call of anything in it."""
+    try:
+        module = survey.sandbox.model.get_submodule(cut)
+    except AttributeError:  # It has been taken out of the model.
+        return None
+    if calls := survey.calls.get(survey.names[id(module)]):
+        return calls[-1]
+    inside = [call for child in module.modules() for call in survey.calls.get(survey.names[id(child)], ())]
+    return max(inside, key=lambda call: (call.end, -len(list(enclosing(call)))), default=None)
+
+
+def enclosing(call: Call) -> Iterator[Call]:
+    while call.parent is not None:
+        call = call.parent
+        yield call
+
+
+def crossing(survey: Survey, time: float) -> list[Value]:
+    return [value for value in survey.values if value.born <= time and value.uses and value.uses[-1] > time]
+
+
+def obstacle(survey: Survey, call: Call | None, values: list[Value]) -> str | None:
+    """Why no cut can follow ``call``, which ``values`` would cross; None if one can."""
+    if call is None:
+        return "it isn't called for this input in this mode (calling its forward method directly doesn't count)"
+    if (count := len(survey.calls[call.name])) > 1:
+        return f"{call.name!r} is called {count} times in one forward pass, so that is more than one place"
+    if call.wrapper:
+        return f"it runs inside {call.wrapper}"
+    if survey.changes_input:
+        return "the model changes an object that it is given, such as a cache, and a later stage has only a copy"
+    for outer in enclosing(call):
+        if has_backward_hooks(survey.modules[outer.name]):
+            return f"{outer.name or 'the model'!r} has a backward hook, which needs both its input and its output"
+    users = Counter(value.memory for value in values)
+    for value in values:
+        if value.written > call.end and (users[value.memory] > 1 or value.memory in survey.own_memory):
+            return WRITTEN_ALIAS
+        if value.hooked > call.end and any(value.written < use <= call.end for use in value.uses):
+            return (
+                "after the cut the model hooks or takes the gradient of a tensor that is also used before it, and "
+                "would see only a part of that gradient"
+            )
+    return None
+
+
+def possible(survey: Survey) -> dict[str, tuple[Call, list[Value]]]:
+    """Every name that a cut can follow, in the order in which they end."""
+    found = {}
+    for name, _ in survey.sandbox.model.named_modules(remove_duplicate=False):
+        call = final_call(survey, name) if name else None
+        if call is not None and call.end < survey.end:
+            values = crossing(survey, call.end)
+            if obstacle(survey, call, values) is None:
+                found[name] = call, values
+    return dict(sorted(found.items(), key=lambda item: (item[1][0].end, -item[0].count("."))))

@@ -1,0 +1,163 @@
+"""What the stages of one model need to know. Each survey only adds to it, so a path once seen stays possible."""
+
+import bisect
+import dataclasses
+from collections.abc import Iterable
+from itertools import pairwise
+from typing import Any
+
+from torch import nn
+
+from ...core.errors import SplitlabError
+from ...core.internals.calls import has_hooks, slots_of
+from .names import nothing_after, offer, out_of_order
+from .places import crossing, enclosing, final_call, obstacle, possible
+from .survey import Call, Survey
+from .watcher import dotted, part, tensors_of
+
+
+def _new(kind: type) -> Any:
+    return dataclasses.field(default_factory=kind)
+
+
+@dataclasses.dataclass
+class Cut:
+    name: str
+    module: str = ""  # The module whose return is the cut.
+    needed: set[str] = _new(set)  # Names of the tensors that cross,
+    variables: set[str] = _new(set)  # and of the local variables that hold them.
+    described: set[str] = _new(set)  # Names of the tensors whose shape and dtype cross.
+    usual: str | None = None  # The notes that go without saying when one bare tensor crosses.
+
+
+@dataclasses.dataclass
+class Plan:
+    cuts: list[Cut]
+    opened: set[str] = _new(set)  # Modules whose Python a replay runs. It skips the other calls.
+    visible: set[str] = _new(set)  # Modules that an opened one may call.
+    known: set[str] = _new(set)  # Names of the tensors that a survey has seen before the last cut.
+    objects: list[Any] = _new(list)  # Classes and functions that notes refer to by number.
+    assigned: set[tuple[str, str]] = _new(set)  # The attributes that forward sets, by module and name.
+    slots: dict[tuple[str, str], int] = _new(dict)  # Those of opened modules, with the first stage that does.
+    runs: dict[str, set[int]] = _new(dict)  # The stages in which a module runs,
+    uses: dict[str, set[int]] = _new(dict)  # and those that use a tensor of the model.
+    effects: bool = False  # Whether a replay changes Python objects, and has to be undone.
+    tied_down: str | None = None  # Why the stages work only on the model itself, and not on copies.
+
+    def size(self) -> int:
+        """A number that grows whenever the plan does."""
+        sets: list[Any] = [self.opened, self.visible, self.objects, self.slots, *self.runs.values()]
+        sets += [*self.uses.values(), *(names for cut in self.cuts for names in (cut.needed, cut.described))]
+        return sum(map(len, sets)) + self.effects
+
+    def locate(self, survey: Survey) -> list[Call]:
+        """The calls that the cuts follow."""
+        calls = []
+        for cut in self.cuts:
+            call = final_call(survey, cut.name)
+            reason = obstacle(survey, call, crossing(survey, call.end) if call else [])
+            if call is None or reason:
+                raise SplitlabError(f"can't cut after {cut.name!r}: {reason}.{offer(possible(survey), cut.name)}")
+            if call.end == survey.end:
+                raise nothing_after(cut.name, possible(survey))
+            calls.append(call)
+        for (cut, call), (following, later) in pairwise(zip(self.cuts, calls, strict=True)):
+            if later.end <= call.end:
+                raise out_of_order(cut.name, following.name)
+        return calls
+
+    def learn(self, survey: Survey, also_open: Iterable[str] = ()) -> None:
+        stops = self.locate(survey)
+        times = [call.end for call in stops]
+        early = [call for calls in survey.calls.values() for call in calls if call.start < times[-1]]
+        wanted = set(also_open) | self.opened
+        for call in (*stops, *early):
+            if (leaks := call.leaks or call.name in wanted) or call in stops:
+                self.opened |= {outer.name for outer in enclosing(call)} | ({call.name} if leaks else set())
+        self.visible |= {call.name for call in (*stops, *early) if call.parent and call.parent.name in self.opened}
+        self.visible |= {name for name in self._uncalled(survey) if name not in self.runs}
+        self.objects += [new for new in survey.objects if all(new is not old for old in self.objects)]
+        self.effects |= any(has_hooks(survey.modules[name]) for name in self.opened if name in survey.modules)
+
+        def names(value: Any, time: float) -> set[str]:
+            return {name for name, scope, when in value.names if when <= time and scope.name in self.opened}
+
+        for cut, call in zip(self.cuts, stops, strict=True):
+            cut.module, values = call.name, set(crossing(survey, call.end))
+            cut.variables |= {name for name, value in call.variables.items() if value in values}
+            for value in survey.values:
+                if value in values:
+                    cut.needed |= names(value, call.end)
+                elif value.born <= call.end < value.asked:
+                    cut.described |= names(value, call.end)
+        self.known.update(*(names(value, times[-1]) for value in survey.values))
+
+        def stage(time: float) -> int:
+            return bisect.bisect_left(times, time)
+
+        for name, calls in survey.calls.items():
+            for call in calls:
+                spanned = range(stage(min(call.start + 1, call.end)), stage(call.end) + 1)
+                self.runs.setdefault(name, set()).update(spanned)
+        for name, moments in survey.uses.items():
+            self.uses.setdefault(name, set()).update(map(stage, moments))
+        self.assigned |= survey.assigned.keys()
+        for (name, key), assigned in survey.assigned.items():
+            if name in self.opened:
+                self._learn_slot(survey, name, key, {stage(time) for time in assigned}, times)
+        for name in survey.overwritten:
+            if len(self.uses.get(name, ())) > 1:
+                self.tied_down = f"forward changes {name!r}, which more than one stage uses"
+
+    def _learn_slot(self, survey: Survey, name: str, key: str, stages: set[int], times: list[float]) -> None:
+        """An attribute that forward assigns is one more input, of the first stage that assigns it."""
+        first = self.slots[name, key] = min(self.slots.get((name, key), len(times)), *stages)
+        site, readers = slot_site(name, key), self.uses.get(dotted(name, key), set())
+        for index, cut in enumerate(self.cuts[first:], first):
+            if any(reader > index for reader in readers):
+                cut.needed |= {part(site, position) for position in range(survey.held[dotted(name, key)])}
+        earliest = min(self.runs[name] | readers)
+        if max(stages) > earliest and (earliest in readers or (name, key) in survey.counters):
+            self.tied_down = f"forward assigns {dotted(name, key)!r} after a cut, and an earlier stage may read it"
+
+    def _uncalled(self, survey: Survey) -> Iterable[str]:
+        """Modules beside those that were called, which a branch may call another time."""
+        waiting = [survey.modules[name] for name in self.opened if name in survey.modules]
+        while waiting:
+            for child in waiting.pop().children():
+                if (name := survey.names[id(child)]) not in survey.calls and name not in self.visible:
+                    waiting.append(child)
+                    yield name
+
+
+def slot_site(module: str, key: str) -> str:
+    return f"attribute {dotted(module, key)}"
+
+
+def homes(plan: Plan, model: nn.Module) -> dict[str, set[int]]:
+    """The stages that each module and each of its tensors belong to, by name.
+
+    What no survey has seen in use goes with its neighbour, so that a layer which runs only now and then is there.
+    """
+    names = {id(module): name for name, module in model.named_modules()}
+    found: dict[str, set[int]] = {}
+
+    def visit(name: str, module: nn.Module, nearby: int) -> int:
+        own = {dotted(name, key) for key, _ in tensors_of(module)}
+        seen = plan.runs.get(name) or set().union(*(plan.uses.get(tensor, ()) for tensor in own))
+        stages = found[name] = set(seen)
+        nearby = min(seen, default=nearby)
+        for child in slots_of(module).values():
+            if child is not None:
+                if names[id(child)] not in found:
+                    nearby = visit(names[id(child)], child, nearby)
+                if not seen:
+                    stages |= found[names[id(child)]]
+        if not stages:
+            stages.add(nearby)
+        for tensor in own:
+            found[tensor] = plan.uses.get(tensor) or {min(stages)}
+        return max(stages)
+
+    visit("", model, 0)
+    return found

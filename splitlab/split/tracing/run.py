@@ -1,0 +1,195 @@
+"""One call of one stage: replay the model's forward up to the stage's start, then run it as far as the stage's end."""
+
+import functools
+import itertools
+import json
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ...core.errors import SplitlabError
+from ...core.internals.calls import become, leave
+from ...core.nest import tensors_in
+from . import chance
+from .aliases import check_unwritten
+from .effects import Snapshot
+from .ghost import Ghost, Unforeseen, ghost, running
+from .notes import NEW, Relative, decode
+from .plan import Plan, slot_site
+from .recorder import OPEN, RUN, UNSET, Recorder, Stop
+from .watcher import INPUT, named_inputs, part
+
+_parse = functools.lru_cache(16)(json.loads)
+
+
+class Run(Recorder):
+    def __init__(self, model: nn.Module, plan: Plan, modules: dict[str, nn.Module], index: int) -> None:
+        super().__init__(model, plan)
+        self.modules, self.index = modules, index
+        self.segment = 0  # The stage whose part of the forward pass is under way.
+        self.ghosts: dict[str, Tensor] = {}
+        self.shared: list[Tensor] = []
+        self.earlier: dict[str, Any] = {}
+        self.snapshot: Snapshot | None = None
+        self.replayed: dict[int, Any] | None = None
+
+    def first(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self.earlier = {"inputs": [len(args), *kwargs], "segments": []}
+        self.start_recording(0)
+        for site, value in named_inputs(args, kwargs).items():
+            self.record(site, value)
+        return self._forward(args, kwargs)
+
+    def later(self, crossing: Any) -> Any:
+        cut = self.plan.cuts[self.index - 1]
+        *tensors, text = crossing if isinstance(crossing, tuple | list) and crossing else (crossing, cut.usual)
+        self.notes = _parse(text) if isinstance(text, str) and text.startswith('{"inputs"') else {}
+        expected = len(self.notes.get("segments", ())), len(self.notes.get("crossing", ()))
+        if expected != (self.index, len(tensors)) or not all(isinstance(tensor, Tensor) for tensor in tensors):
+            raise TypeError(
+                f"the stage after {cut.name!r} takes all that the stage before it returned, as one argument. "
+                f"This {type(crossing).__name__} is something else."
+            )
+        # Copies, since a write to a leaf is forbidden, and since each is used up when its ghost becomes real.
+        self.arrived = [tensor.clone() for tensor in tensors]
+        self.reference = tensors[0] if tensors else None
+        running.device = tensors[0].device if tensors else None
+        self.kept = chance.python_streams(), chance.torch_streams(tensor.device for tensor in tensors[:1])
+        if self.plan.effects:
+            self.snapshot = Snapshot([self.model, *(m for name, m in self.modules.items() if name in self.plan.opened)])
+        self.earlier = {"inputs": self.notes["inputs"], "segments": []}
+        try:
+            self._start_replaying()
+            count, *keys = self.notes["inputs"]
+            args = tuple(self._replay(f"{INPUT}{position}") for position in range(count))
+            output = self._forward(args, {key: self._replay(f"{INPUT}{key}") for key in keys})
+        except Exception as error:
+            if self.segment < self.index and not isinstance(error, Unforeseen):
+                reason = f"the code before the cut can't be replayed without its tensors ({error!r:.200})"
+                raise SplitlabError(f"can't cut after {cut.name!r}: {reason}.") from error
+            raise
+        finally:
+            if self.segment < self.index:
+                self._stop_replaying()
+            if self.snapshot is not None and self.replayed:
+                self.snapshot.undo(self.replayed)
+        check_unwritten(self.shared, cut.name)
+        for tensor in tensors_in(output):
+            if isinstance(tensor, Ghost):
+                raise Unforeseen(f"the model returns {tensor.label}, which the last stage doesn't have")
+        return output
+
+    def _forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        try:
+            output = self.watch(self.model, self.modules, args, kwargs)
+        except Stop as stop:
+            return stop.args[0]
+        if self.segment < len(self.plan.cuts):
+            raise SplitlabError(
+                f"the model returned without calling {self.plan.cuts[self.segment].name!r}, after which it is cut. "
+                "Cut after a module that runs in every forward pass."
+            )
+        return output
+
+    def operation(self, site: str, name: str, func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        if self.segment == self.index:
+            return self.record_operation(site, name, func, args, kwargs)
+        if site in self.given and self.given[site] in (RUN, ["first"]):
+            answer = self.answers[site] = self.given[site]
+            return func(*args, **kwargs) if answer == RUN else args[0]
+        result = self._replay(site)
+        if type(result) is int and name in ("size", "__len__"):
+            self.answers[site] = Relative(result, args[1] if len(args) > 1 else kwargs.get("dim", 0))
+        return result
+
+    def call(self, site: str, name: str, func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        replaying = self.segment < self.index
+        if self.given.get(site) == OPEN if replaying else self._is_open(name):
+            self.answers[site] = OPEN
+            result = func(*args, **kwargs)
+            for index, tensor in enumerate(tensors_in(result)):
+                self.names(tensor).append(part(site, index))
+                if self.segment < self.index:
+                    self.ghosts[part(site, index)] = tensor
+        elif replaying:
+            result = self._replay(site)
+        else:
+            result = self.unwatched(lambda: func(*args, **kwargs))
+            self.record(site, result)
+        if not self.muted and name == self.plan.cuts[self.segment].module:
+            self._cross()
+        return result
+
+    def _is_open(self, name: str) -> bool:
+        return name in self.plan.opened or name not in self.plan.runs
+
+    def _cross(self) -> None:
+        if self.segment == self.index:
+            crossing = self.unwatched(self.pack, self.plan.cuts[self.index], self.earlier, self.shared)
+            self.muted = True
+            raise Stop(crossing)
+        self.unwatched(self._next_segment)
+        if self.segment == len(self.plan.cuts):
+            self.muted = True
+            leave(self)
+
+    def _start_replaying(self) -> None:
+        segment = self.notes["segments"][self.segment]
+        self.given, self.answers = segment["answers"], {}
+        if "streams" in segment:
+            chance.set_python_streams(chance.from_json(segment["streams"]["start"]))
+        for (module, key), stage in self.plan.slots.items():
+            if stage == self.segment:
+                attributes, site = vars(self.model.get_submodule(module)), slot_site(module, key)
+                if self.given.get(site) == UNSET:
+                    self.answers[site] = UNSET
+                    attributes.pop(key, None)
+                else:
+                    attributes[key] = self._replay(site)
+
+    def _replay(self, site: str) -> Any:
+        """What ``site`` gave in an earlier stage, with ghosts for its tensors. It is noted again for later stages."""
+        positions = itertools.count()
+
+        def tensor(note: list[Any]) -> Tensor:
+            name = part(site, next(positions))
+            self.ghosts[name] = self.ghosts[note[1]] if note[0] == "again" else ghost(f"the result of {name!r}")
+            return self.ghosts[name]
+
+        answer = self.given.get(site, NEW)
+        result = (
+            tensor(NEW) if answer is NEW else self.unwatched(decode, answer, tensor, self.plan.objects, self.reference)
+        )
+        if self.index < len(self.plan.cuts):
+            self.record(site, result)
+        if answer is not NEW:
+            self.answers.setdefault(site, NEW)
+        return result
+
+    def _next_segment(self) -> None:
+        segment = self.notes["segments"][self.segment]
+        same_draws = "streams" not in segment or segment["streams"]["end"] == chance.digest(chance.python_streams())
+        arrives = self.segment + 1 == self.index
+        awaited = [*self.notes["crossing"], *self.notes["forms"]] if arrives else []
+        found = all(isinstance(self.ghosts.get(name), Ghost) for name in awaited)
+        if not (same_draws and found and self.given.keys() <= self.answers.keys()):
+            raise Unforeseen(f"the code before {self.plan.cuts[self.segment].name!r} went another way in its replay")
+        self.earlier["segments"].append({**segment, "answers": self.answers})
+        self.segment += 1
+        if not arrives:
+            return self._start_replaying()
+        for name, form in self.notes["forms"].items():
+            self.ghosts[name].form = decode(form, torch.as_tensor, (), self.reference)  # type: ignore[attr-defined]
+        for name, real in zip(self.notes["crossing"], self.arrived, strict=True):
+            become(self.ghosts[name], real)
+        self.shared = [self.ghosts[self.notes["crossing"][position]] for position in self.notes["aliased"]]
+        self.ghosts = {}
+        self._stop_replaying()
+        return self.start_recording(self.index) if self.index < len(self.plan.cuts) else None
+
+    def _stop_replaying(self) -> None:
+        chance.set_python_streams(self.kept[0])
+        chance.set_torch_streams(self.kept[1])
+        self.replayed = self.snapshot.changes() if self.snapshot is not None else None
