@@ -51,7 +51,7 @@ def compare(title, front, back, x):
     expected = plain()
     plain_peak = peak(plain)
     best_peak, segments = min((peak(checkpointed(count)), count) for count in (3, 4, 6, 12))
-    ours = {f"frozen_loss, chunks={chunks}": chunked(chunks) for chunks in (8, 16)}
+    ours = {f"frozen_loss, chunks={chunks}": chunked(chunks) for chunks in (16, 8)}
     times = race(ours | {"plain": plain, "checkpoint": checkpointed(segments)}, rounds=5)
     best = f"checkpoint_sequential, its best: {segments} segments"
 

@@ -48,7 +48,7 @@ class Search:
 
     def __post_init__(self) -> None:
         self.generator = torch.Generator().manual_seed(0)
-        self.outputs = self.subject.run().detach().nan_to_num(posinf=0, neginf=0)
+        self.outputs = self.subject.run().detach().nan_to_num(neginf=0)
         self.weights = self.noise(len(self.outputs))
 
     def noise(self, count: int) -> Tensor:
@@ -120,6 +120,9 @@ class Search:
             float(fine[output]), float(middle[output]), float(coarse[output]), float(rise) / (self.eps * size)
         )
         cause = self._weigh(ours, slopes, _ROUNDING * float(self.outputs[output].abs()) / (self.eps * size))
+        if cause == "kink":  # Or a curve too sharp for the step, such as log near 0.
+            tiny = float(self._slope(name, step, self.eps / _SPREAD**3)[output]) / size
+            cause = None if abs(ours - tiny) < self.rtol * abs(ours) else cause
         return Mismatch(cause, name, entry, output, ours, slopes.middle) if cause else None
 
     def _weigh(self, ours: float, slopes: _Slopes, rounding: float) -> Literal["wrong", "kink"] | None:

@@ -69,7 +69,7 @@ class Subject:
         outputs = self.run()
         if not outputs.requires_grad:
             return dict.fromkeys(self.leaves)
-        weights = weights.masked_fill(outputs.isinf(), 0)  # A masked logit has no derivative.
+        weights = weights.masked_fill(outputs.isneginf(), 0)  # A masked logit has no derivative.
         grads = torch.autograd.grad(outputs, list(self.leaves.values()), weights, allow_unused=True)
         return {name: None if g is None else flat(g).cpu() for name, g in zip(self.leaves, grads, strict=True)}
 
@@ -122,7 +122,9 @@ def _copy(module: nn.Module) -> nn.Module:
     for name, tensor in [*twin.named_parameters(), *twin.named_buffers()]:
         if nn.parameter.is_lazy(tensor):
             raise ValueError(f"{name} has no shape yet. Run the module once before you check it.")
-        tensor.data = _own(tensor)
+        trainable = tensor.requires_grad
+        tensor.detach_().data = _own(tensor)  # A copied ScriptModule's weights have a graph back to the original's.
+        tensor.requires_grad_(trainable)
     return twin
 
 

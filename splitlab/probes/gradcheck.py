@@ -14,7 +14,7 @@ from .differences import Mismatch, Search
 from .float64 import Subject, flat
 
 _EXPLANATIONS = {
-    "wrong": "The function is smooth here, so the fault is in backward.",
+    "wrong": "The function is smooth here, so backward is wrong, or a part of the path is detached.",
     "unstable": "The function is smooth here, so backward overflows or meets 0 * inf, as in a branch of where().",
     "cut": "The output depends on it, but the graph doesn't: look for detach(), .data, .item(), no_grad or NumPy.",
     "not linear": "Backward isn't proportional to the gradient it is given: it ignores grad_output, or clips it.",
@@ -54,7 +54,7 @@ def check_gradients(
     ✓ Backward agrees with finite differences for input, weight, bias.
     >>> check_gradients(lambda x: x * x.detach(), torch.tensor([1.0, 3.0]))
     ✗ d output[1] / d x[1]: backward gives 3, finite differences give 6.
-    The function is smooth here, so the fault is in backward.
+    The function is smooth here, so backward is wrong, or a part of the path is detached.
     """
     if isinstance(fn, type) and issubclass(fn, torch.autograd.Function):
         fn = fn.apply
@@ -66,20 +66,28 @@ def check_gradients(
         subject = Subject(fn, args, kwargs)
         if not subject.leaves:
             raise ValueError("there is nothing to check. Pass a floating-point input, or a module with parameters.")
-        if (nan := subject.run().isnan()).any():
-            where, _ = _locate(subject.outputs, int(nan.nonzero()[0]))
-            return GradientCheck(f"{where} is NaN already in the forward pass. Check at other inputs.", "nan")
-        return _verdict(Search(subject, eps, atol, rtol))
+        try:
+            return _verdict(Search(subject, eps, atol, rtol))
+        except RuntimeError as error:
+            error.add_note(
+                f"check_gradients varies and differentiates {listing(subject.leaves)}. If one of these is a target or "
+                "a setting, call .requires_grad_() on just the inputs to check."
+            )
+            raise
 
 
 def _verdict(search: Search) -> GradientCheck:
     subject = search.subject
+    first = subject.run().detach()
+    if len(broken := (first.isnan() | first.isposinf()).nonzero()):
+        where, value = _locate(subject.outputs, int(broken[0]))[0], float(first[broken[0]])
+        return GradientCheck(f"{where} is {value} already in the forward pass, so it has no derivative.", "nan")
+
     found = search.first_mismatch()
     if found is None:
         replayed = " It draws random numbers, so every run drew the same ones." * subject.draws_random_numbers
         return GradientCheck(f"Backward agrees with finite differences for {listing(subject.leaves)}.{replayed}")
 
-    first = subject.run()
     if not all(torch.allclose(subject.run(), first, rtol=1e-11, atol=1e-13) for _ in range(12)):
         return GradientCheck(
             "The output changes from run to run, so finite differences mean nothing. The cause is randomness that "

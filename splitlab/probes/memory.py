@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
+from ..core.devices import resolve_device
 from ..core.errors import SplitlabError
 from ..core.internals.allocations import Allocation, Span, recorded_allocations, stamp
 from ..core.text import format_bytes
@@ -138,7 +139,7 @@ def track_memory(device: str | torch.device | None = None) -> Iterator[Memory]:
     >>> memory
     peak 2 MB on cpu, in backward; 1 MB left at the end
     """
-    chosen = None if device is None else torch.empty(0, device=device).device  # "cuda" becomes "cuda:0".
+    chosen = None if device is None else resolve_device(device)
     memory = Memory()
     with recorded_allocations(lambda allocations, spans: memory._finish(allocations, spans, chosen)):
         stamp("")

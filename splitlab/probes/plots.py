@@ -36,7 +36,7 @@ def plot_memory(memory: "Memory", ax: Any = None) -> Plot:
     for mark in memory.marks[:: len(memory.marks) // _MOST_MARKS + 1]:
         at = mark.seconds * per_second
         ax.axvline(at, ymax=0.83, color=palette.GREY, linewidth=0.8, linestyle=":")
-        ax.text(at, 0.98 * top, plain(mark.op), rotation=90, ha="right", va="top", fontsize=8)
+        ax.annotate(plain(mark.op), (at, 0.97 * top), (2, 0), textcoords="offset points", rotation=90, va="top", size=8)
     ax.set(xlim=(0, x[-1]), ylim=(0, 1.2 * top), xlabel=f"time ({time_unit})", ylabel=f"live tensors ({unit})")
     ax.legend(loc="upper right", ncols=3, frameon=False, fontsize=9, borderaxespad=0)
     return ax.figure

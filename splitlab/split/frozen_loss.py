@@ -13,7 +13,7 @@ from .frozen_gradient import RowGradients
 from .frozen_rows import check_rows_are_independent, count_rows, take_rows
 
 
-def frozen_loss(fn: Callable[..., Tensor], z: Any, *others: Any, chunks: int = 8, check: bool = True) -> Tensor:
+def frozen_loss(fn: Callable[..., Tensor], z: Any, *others: Any, chunks: int = 16, check: bool = True) -> Tensor:
     """``fn(z, *others)``, one loss a row, in about ``1 / chunks`` of the memory. ``fn``'s modules get no gradient.
 
     ``fn`` runs on a few rows at a time, forward and at once backward, and only the gradient of those rows is kept.
@@ -33,13 +33,13 @@ def frozen_loss(fn: Callable[..., Tensor], z: Any, *others: Any, chunks: int = 8
     args = (z, *others)
     rows = count_rows(args)
     sources = grad_sources(args) if torch.is_grad_enabled() else []
-    gradients = RowGradients(sources)
+    gradients = RowGradients()
     parts = []
     with BackEnd(fn) as back_end:
         for chunk in torch.arange(rows).tensor_split(max(1, min(chunks, rows))):
             boundary = take_rows(args, chunk)
             losses = back_end.run(boundary.value, len(chunk))
-            gradients.add(losses, boundary, chunk, torch.float16 in back_end.dtypes)
+            gradients.add(losses, boundary, torch.float16 in back_end.dtypes)
             parts.append(losses.detach().clone())  # A slice of a larger tensor would keep all of it alive.
             del losses, boundary  # This chunk's graph goes before the next one's is built.
         back_end.refuse_shared_weights(sources)

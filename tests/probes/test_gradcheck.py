@@ -42,6 +42,8 @@ RIGHT = {
     "flat point": lambda: (lambda x: x**3, torch.zeros(3)),
     "constant": lambda: (lambda x: x.softmax(0).sum() - 1, torch.randn(9)),
     "near a kink": lambda: (torch.relu, torch.tensor([3e-7, -3e-7])),
+    "sharp": lambda: (torch.log, torch.tensor([1e-8, 1e-5])),
+    "far out": lambda: (torch.sin, torch.tensor([1e5, 3e6])),
     "scalar": lambda: (torch.sin, torch.tensor(1.0)),
     "strided": lambda: (torch.cumsum, torch.randn(3, 1).expand(3, 4).t(), 1),
     "method": lambda: (nn.Linear(3, 2).forward, torch.randn(3)),
@@ -106,6 +108,7 @@ FAULTS = {
         [0.7, 1.3, 2.9, 0.1, 0.2],
     ),
     "python's random": ("random", lambda x: x * random.random(), [1.0]),
+    "overflow": ("nan", lambda x: (1 + x.exp()).log(), [1.0, 800.0]),
     "nan": ("nan", torch.log, [1.0, -1.0]),
 }
 
@@ -132,6 +135,17 @@ def test_it_names_a_parameter_and_a_nested_input():
     assert sl.check_gradients(lambda batch: batch["a"] * batch["b"].detach(), batch=batch).name == "batch['b']"
     batch["a"].requires_grad_()
     assert sl.check_gradients(lambda batch: batch["a"] * batch["b"].detach(), batch)
+
+
+@pytest.mark.filterwarnings("ignore:.*jit.script")
+def test_a_script_module():
+    assert sl.check_gradients(torch.jit.script(nn.Linear(3, 2)), torch.randn(3))
+
+
+def test_a_target_that_cannot_be_varied_gets_the_way_out():
+    with pytest.raises(RuntimeError, match="just the inputs to check"):
+        sl.check_gradients(nn.BCELoss(), torch.rand(3), torch.ones(3))
+    assert sl.check_gradients(nn.BCELoss(), torch.rand(3).requires_grad_(), torch.ones(3))
 
 
 def test_it_leaves_the_module_the_input_and_the_random_stream_alone():

@@ -2,16 +2,16 @@
 
 from collections.abc import Callable
 
-import torch
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
+from .replay import running_pass
 from .tensors import version_of
 
 
 def in_backward() -> bool:
     """Whether a backward pass is running on this thread, as it is while a checkpoint recomputes."""
-    return torch._C._current_graph_task_id() != -1
+    return running_pass() != -1
 
 
 def on_gradient(tensor: Tensor, hear: Callable[[Tensor], None]) -> list[RemovableHandle]:
