@@ -14,12 +14,13 @@ from .nest import map_tensors, tensors_in
 class Boundary:
     """Copies of a nest's tensors that start a new graph, and the gradients that reach them.
 
-    ``sources`` are the distinct tensors that require a gradient, and ``grads[i]`` is what has arrived for
-    ``sources[i]``, or None. ``copy=False`` is for tensors that nothing else holds.
+    ``sources`` are the distinct tensors that require a gradient, ``leaves`` stand for them in the new graph, and
+    ``grads[i]`` is what has arrived for ``sources[i]``, or None. ``copy=False`` is for tensors that nothing else holds.
     """
 
     def __init__(self, nest: Any, device: torch.device | str | None = None, copy: bool = True) -> None:
         self.sources: list[Tensor] = []
+        self.leaves: list[Tensor] = []
         self.grads: list[Tensor | None] = []
         entered: dict[int, tuple[Tensor, Tensor]] = {}
 
@@ -29,7 +30,8 @@ class Boundary:
                 if copy and value.device == source.device:
                     value = _copy(value)
                 if source.requires_grad:
-                    value = _Entry.apply(value.requires_grad_(), self.grads, len(self.grads))
+                    self.leaves.append(value.requires_grad_())
+                    value = _Entry.apply(value, self.grads, len(self.grads))
                     self.sources.append(source)
                     self.grads.append(None)
                 entered[id(source)] = source, value
@@ -44,7 +46,7 @@ class Boundary:
         if any(version_of(value) != version for value, version in self._aliased):
             raise SplitlabError(
                 "two tensors that cross the cut share memory, and one was changed in place after it. Uncut, the other "
-                "would change too. Make that operation out of place, or send one tensor and take the view after the cut."
+                "would change too. Make that operation out of place, or take the view after the cut."
             )
 
     def take_grads(self) -> list[Tensor | None]:
@@ -75,11 +77,16 @@ class _Entry(torch.autograd.Function):
         return None, None, None
 
 
-def continue_backward(sources: Sequence[Tensor], grads: Sequence[Tensor | None], retain_graph: bool = False) -> None:
+def continue_backward(
+    sources: Sequence[Tensor],
+    grads: Sequence[Tensor | None],
+    retain_graph: bool = False,
+    inputs: Sequence[Tensor] | None = None,
+) -> None:
     """Backpropagate ``grads[i]`` from ``sources[i]``, all in one pass. None stands for an unused tensor."""
     used = [(source, grad.to(source.device)) for source, grad in zip(sources, grads, strict=True) if grad is not None]
     if used:
-        torch.autograd.backward(*zip(*used, strict=True), retain_graph=retain_graph)
+        torch.autograd.backward(*zip(*used, strict=True), retain_graph=retain_graph, inputs=inputs)
 
 
 def grad_sources(nest: Any) -> list[Tensor]:

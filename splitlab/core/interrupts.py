@@ -1,0 +1,54 @@
+"""Keep Ctrl-C, or Jupyter's interrupt, out of the moments when it would leave half a message or half an update."""
+
+import signal
+import threading
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+
+class Interrupts:
+    """``with Interrupts(allowed=False):`` delays an interrupt until the block ends, or an inner block allows it."""
+
+    _allowed: ClassVar[bool] = True
+    _pending: ClassVar[bool] = False
+    _usual: ClassVar[list[Callable[..., Any]]] = []
+
+    def __init__(self, *, allowed: bool) -> None:
+        self.allowed = allowed
+
+    def __enter__(self) -> None:
+        self.main = threading.current_thread() is threading.main_thread()
+        if not self.main:
+            return
+        self.outer = Interrupts._allowed
+        self.installs = False
+        if not self._usual and not self.allowed and callable(usual := signal.getsignal(signal.SIGINT)):
+            signal.signal(signal.SIGINT, self._handle)
+            self._usual.append(usual)
+            self.installs = True
+        if self.allowed:
+            self._deliver()
+        Interrupts._allowed = self.allowed
+
+    def __exit__(self, *_: object) -> None:
+        if not self.main:
+            return
+        try:
+            Interrupts._allowed = self.outer
+            if self.outer:
+                self._deliver()
+        finally:
+            if self.installs:
+                signal.signal(signal.SIGINT, self._usual.pop())
+
+    @classmethod
+    def _handle(cls, *_: object) -> None:
+        cls._pending = True
+        if cls._allowed:
+            cls._deliver()
+
+    @classmethod
+    def _deliver(cls) -> None:
+        if cls._pending and cls._usual:
+            cls._pending = False
+            cls._usual[0](signal.SIGINT, None)

@@ -1,0 +1,53 @@
+"""What can go wrong on the far side of a link."""
+
+import builtins
+import functools
+import linecache
+import traceback
+from typing import Any
+
+from ..core.errors import SplitlabError
+
+
+class WorkerLost(SplitlabError):
+    """The worker can't be reached: it ended or froze, the link is cut, or the address or key is wrong."""
+
+
+class RemoteError(SplitlabError):
+    """Code on a worker raised. The message holds the remote traceback, and the worker is still usable.
+
+    It is also an instance of the nearest built-in class of the original, so ``except ValueError`` still works.
+    """
+
+    def __str__(self) -> str:
+        return str(self.args[0])
+
+
+def describe(error: BaseException) -> dict[str, Any]:
+    """An exception as plain data, for :func:`rebuild`."""
+    frames = traceback.extract_tb(error.__traceback__)
+    return {
+        "base": next(kind.__name__ for kind in type(error).__mro__ if kind.__module__ == "builtins"),
+        "summary": "".join(traceback.format_exception_only(error)).strip(),
+        "frames": [(frame.filename, frame.lineno, frame.name, frame.line) for frame in frames],
+    }
+
+
+def rebuild(report: dict[str, Any], worker: str) -> RemoteError:
+    lines = [f"{report['summary']}\n\nTraceback on {worker} (most recent call last):"]
+    for file, number, function, source in report["frames"]:
+        # Only this process has the text of a notebook's cells.
+        if not source and file in linecache.cache:
+            source = linecache.getline(file, number).strip()
+        lines.append(f'  File "{file}", line {number}, in {function}' + (f"\n    {source}" if source else ""))
+    base = vars(builtins).get(report["base"])
+    plain = isinstance(base, type) and issubclass(base, Exception) and not issubclass(base, _NEEDS_FIELDS)
+    return (_also(base) if plain and not issubclass(RemoteError, base) else RemoteError)("\n".join(lines))  # type: ignore[arg-type]
+
+
+_NEEDS_FIELDS = (UnicodeError, SyntaxError, BaseExceptionGroup, StopIteration, MemoryError)
+
+
+@functools.cache
+def _also(base: type[Exception]) -> type[RemoteError]:
+    return type("RemoteError", (RemoteError, base), {"__module__": __name__})

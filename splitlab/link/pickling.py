@@ -1,0 +1,106 @@
+"""Code on its way to a worker: pickled, with the user's own classes by value and every tensor left outside."""
+
+import functools
+import io
+import marshal
+import pickle
+import site
+import sys
+import sysconfig
+import types
+import weakref
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import cloudpickle
+from torch import Tensor, nn
+
+from ..core.errors import SplitlabError
+from ..core.internals.modules import blank_module, lean_state
+
+sent_classes: "weakref.WeakValueDictionary[tuple[str, str], type]" = weakref.WeakValueDictionary()
+"""The user's classes that have gone to a worker, by module and name. A reply may hold instances of these."""
+
+_INSTALLED = [
+    Path(p).resolve() for p in (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
+]
+_INSTALLED.append(Path(__file__).resolve().parents[1])
+
+
+class Packed(NamedTuple):
+    code: bytes
+    outside: list[Any]
+    """What ``code`` refers to by position: its tensors, and whatever ``keep_out`` chose."""
+
+
+def pack(value: Any, keep_out: Callable[[Any], bool] | None = None) -> Packed:
+    """The same ``value`` gives the same ``code``, so comparing two of them tells whether anything in it changed."""
+    try:
+        try:
+            return _Pickler(keep_out, by_value=True).pack(value)
+        except (pickle.PicklingError, TypeError):
+            # A file of the user's with a lock or a handle in it may still be importable on the worker.
+            return _Pickler(keep_out, by_value=False).pack(value)
+    except (pickle.PicklingError, TypeError) as error:
+        raise SplitlabError(
+            f"this can't be sent to a worker: {error}. Whatever runs there is pickled, with the variables that it "
+            "uses. Create such an object inside the function that needs it, or keep that part on this side."
+        ) from error
+
+
+def unpack(code: bytes, outside: Sequence[Any]) -> Any:
+    class Unpickler(pickle.Unpickler):
+        def find_class(self, module: str, name: str) -> Any:
+            return outside.__getitem__ if (module, name) == (__name__, "_outside") else super().find_class(module, name)
+
+    return Unpickler(io.BytesIO(code)).load()
+
+
+def _outside(index: int) -> Any:
+    raise pickle.UnpicklingError("only splitlab.link.pickling.unpack can read this")
+
+
+@functools.cache
+def _is_users(module: str) -> bool:
+    """Whether this is a file of the user's own, which a worker may lack or may hold in another state."""
+    file = getattr(sys.modules.get(module), "__file__", None)
+    if not isinstance(file, str) or not file.endswith(".py"):
+        return False
+    path = Path(file).resolve()
+    return not {"site-packages", "dist-packages"} & set(path.parts) and not any(map(path.is_relative_to, _INSTALLED))
+
+
+class _Pickler(cloudpickle.Pickler):
+    def __init__(self, keep_out: Callable[[Any], bool] | None, by_value: bool) -> None:
+        self.file = io.BytesIO()
+        super().__init__(self.file)
+        self.keep_out, self.by_value = keep_out, by_value
+        self.outside: list[Any] = []
+        self.registered: list[types.ModuleType] = []
+
+    def pack(self, value: Any) -> Packed:
+        try:
+            self.dump(value)
+        finally:
+            for module in self.registered:
+                cloudpickle.unregister_pickle_by_value(module)
+        return Packed(self.file.getvalue(), self.outside)
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, Tensor) or (self.keep_out and self.keep_out(value)):
+            self.outside.append(value)
+            return _outside, (len(self.outside) - 1,)
+        if isinstance(value, nn.Module) and (state := lean_state(value)) is not None:
+            return blank_module, (type(value),), state
+        if isinstance(value, types.CodeType):
+            # cloudpickle would drop the file name that a traceback needs. Format 2 doesn't vary with reference counts.
+            return marshal.loads, (marshal.dumps(value, 2),)
+        if isinstance(value, type | types.FunctionType | types.ModuleType):
+            home = value.__name__ if isinstance(value, types.ModuleType) else value.__module__
+            if isinstance(value, type) and (home == "__main__" or _is_users(home)):
+                sent_classes[home, value.__name__] = value
+            if self.by_value and _is_users(home) and home not in cloudpickle.list_registry_pickle_by_value():
+                self.registered.append(sys.modules[home])
+                cloudpickle.register_pickle_by_value(sys.modules[home])
+        return super().reducer_override(value)

@@ -1,0 +1,104 @@
+"""Start a worker on this machine."""
+
+import contextlib
+import json
+import math
+import mmap
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+
+from ..core.devices import resolve_device
+from .channel import SHARED
+from .client import Remote, Worker
+from .errors import WorkerLost
+
+
+def spawn(
+    device: torch.device | str = "cpu", threads: int = 1, *, bandwidth: float | None = None, latency: float = 0.0
+) -> "LocalWorker":
+    """Start a worker process that computes on ``device`` with ``threads`` threads, and ends when this process does.
+
+    ``bandwidth`` (bits a second, each way) and ``latency`` (seconds, one way) hold messages back as a slow link would.
+
+    >>> with spawn() as worker:
+    ...     worker.run(lambda x: x * 2, torch.ones(2)), worker.pid == os.getpid()
+    (tensor([2., 2.]), False)
+    """
+    from .connection import Connection
+    from .sockets import new_key
+
+    if not isinstance(threads, int) or threads < 1:
+        raise ValueError(f"threads={threads!r}: a worker needs a whole number of threads, 1 or more.")
+    _check_link(bandwidth, latency)
+    key = new_key()
+    settings = {"key": key, "device": str(resolve_device(device)), "threads": threads, "owner": os.getpid()}
+    with contextlib.ExitStack() as undo:
+        shared, descriptors = None, []
+        if hasattr(os, "memfd_create"):
+            # This memory has no name, so only a process that is handed the descriptor can map it.
+            descriptors = [os.memfd_create("splitlab")]
+            undo.callback(os.close, descriptors[0])
+            os.ftruncate(descriptors[0], 2 * SHARED)
+            shared = mmap.mmap(descriptors[0], 0)
+        # Not multiprocessing: its spawn imports the user's script again, and a fork after a threaded backward hangs.
+        # A session of its own keeps Ctrl-C away from the worker, and the pipe keeps the key out of `ps`.
+        process = subprocess.Popen(
+            [sys.executable, "-P", str(Path(__file__).with_name("child.py"))],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            pass_fds=descriptors,
+            start_new_session=True,
+        )
+        assert process.stdin and process.stdout
+        try:
+            path = [*map(str, sys.path), str(Path(__file__).parents[2])]
+            process.stdin.write(json.dumps(settings | {"path": path, "shared": descriptors}).encode() + b"\n")
+            process.stdin.flush()
+            address = process.stdout.readline().decode().strip()
+            if not address:
+                raise WorkerLost(f"the worker didn't start: {_ending(process)}. Its error went to standard error.")
+            connection = Connection(address, key, f"the worker (pid {process.pid})", shared)
+            connection.why_lost = lambda: _ending(process)
+            worker = LocalWorker(connection, lambda: _stop(process, settings["owner"]))
+        except BaseException:
+            _stop(process, os.getpid())
+            raise
+    worker.clock_offset = 0.0
+    worker.emulate(bandwidth, latency)
+    return worker
+
+
+class LocalWorker(Worker):
+    def emulate(self, bandwidth: float | None = None, latency: float = 0.0) -> None:
+        """From now on, hold messages back as a link of ``bandwidth`` bits a second and ``latency`` seconds would."""
+        _check_link(bandwidth, latency)
+        Remote(self, 0).mention("emulate", bandwidth, latency)
+        self.connection.channel.bandwidth, self.connection.channel.latency = bandwidth, latency
+
+
+def _check_link(bandwidth: float | None, latency: float) -> None:
+    if bandwidth is not None and not (isinstance(bandwidth, int | float) and bandwidth >= 1000):
+        raise ValueError(f"bandwidth={bandwidth!r} must be bits a second, 1000 or more. 100 Mbit/s is 100e6.")
+    if not (isinstance(latency, int | float) and math.isfinite(latency) and 0 <= latency <= 10):
+        raise ValueError(f"latency={latency!r} must be seconds, from 0 to 10. 20 ms is 0.02.")
+
+
+def _ending(process: subprocess.Popen[bytes]) -> str:
+    try:
+        code = process.wait(0.2)
+    except subprocess.TimeoutExpired:
+        return "it has stopped answering"
+    if code == -9:
+        return "it was killed, perhaps for lack of memory"
+    return f"it ended on signal {-code}" if code < 0 else f"it ended with status {code}"
+
+
+def _stop(process: subprocess.Popen[bytes], owner: object) -> None:
+    if os.getpid() == owner:  # A forked child, such as a DataLoader's, has a copy of every finalizer.
+        process.kill()
+        with contextlib.suppress(BrokenPipeError), process:
+            pass
