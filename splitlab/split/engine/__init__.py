@@ -1,0 +1,1 @@
+"""What Split, Relay and place share: stages here or on a worker, and the training state spread over them."""

@@ -1,0 +1,113 @@
+"""A stage on a worker: it gets its code by message, and follows the client's random streams and modes."""
+
+import time
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...core.boundary import grad_sources
+from ...core.errors import SplitlabError
+from ...core.nest import map_tensors
+from ...link.codecs import Lossy
+from ...link.pickling import unpack
+from .ambient import Streams, differing, read_streams, seed_streams, under_modes, write_streams
+from .attributes import AttributeWatch, Change, HookWatch, fingerprint
+from .losses import Grads, JoinedLoss, backpropagate, evaluate
+from .stage import Call, Stage
+
+
+class HostedStage(Stage):
+    def __init__(self, device: torch.device, codecs: tuple[str | None, str | None]) -> None:
+        super().__init__(device)
+        self.input_codec, self.output_codec = codecs
+        self.streams: Streams = {}
+        self.changes: list[Change] = []
+        self.from_loss: dict[int, Grads] = {}
+        self.hook_handles: list[Any] = []
+
+    def serve(self, calls: list[Call], modes: dict[str, torch.dtype], streams: Streams | None) -> tuple[Any, ...]:
+        """Run ``calls``. Given the client's ``streams`` that have moved, draw from them and hand them back."""
+        if streams is not None:
+            self.streams |= streams
+            write_streams(self.streams)
+        self.changes = []
+        with under_modes(modes):
+            results, times = self.run(calls)
+        drawn = {} if streams is None else differing(read_streams(), self.streams)
+        self.streams |= drawn
+        return results, times, drawn, self.changes
+
+    def clock(self) -> float:
+        if self.device.type == "cuda":
+            torch.cuda.synchronize(self.device)
+        return time.perf_counter()
+
+    def seed(self, seed: int, everything: bool) -> None:
+        if everything:
+            seed_streams(seed)
+        if self.device.type == "cuda":
+            torch.cuda.manual_seed_all(seed)
+
+    def load(self, code: bytes, outside: list[str | Tensor], trainable: dict[str, bool]) -> None:
+        """Take new code. ``outside`` names each tensor that is held here, and gives the others."""
+        for name, flag in trainable.items():
+            self.parameters[name].requires_grad_(flag)
+        tensors = [self.tensor(part) if isinstance(part, str) else self._arrive(part) for part in outside]
+        self.strangers = [t for t, part in zip(tensors, outside, strict=True) if not isinstance(part, str)]
+        self.module, gradient_hooks = unpack(code, tensors)
+        while self.hook_handles:
+            self.hook_handles.pop().remove()
+        for parameter, (before, after) in gradient_hooks:
+            self.hook_handles += map(parameter.register_hook, before)
+            self.hook_handles += map(parameter.register_post_accumulate_grad_hook, after)
+        self.attributes = AttributeWatch(
+            self.module, {*map(id, self.parameters.values()), *map(id, self.buffers.values())}
+        )
+        self.hooks = HookWatch(self.module)
+
+    def _arrive(self, tensor: Tensor) -> Tensor:
+        return tensor.detach().to(self.device).requires_grad_(tensor.requires_grad)
+
+    def forward(self, key: int | None, args: Any, kwargs: dict[str, Any], send: bool = True) -> Any:
+        output = super().forward(key, args, kwargs)
+        self.hooks.check()
+        self.changes += self.attributes.changes()
+        return Lossy(output, self.output_codec) if send else None
+
+    def backward(self, key: int, grads: Grads | None, retain_graph: bool = False, weights: bool = True) -> Any:
+        """With None for ``grads``, start from those that :meth:`loss` left, if it did."""
+        if grads is None and (grads := self.from_loss.pop(key, None)) is None:
+            return None
+        found = super().backward(key, grads, retain_graph, weights)
+        self.hooks.check()
+        for tensor in self.strangers:
+            if tensor.grad is not None:
+                raise SplitlabError(
+                    f"a layer on the worker uses a tensor of shape {tuple(tensor.shape)} that needs a gradient, and is "
+                    "neither a parameter of the model nor an input, so its gradient would be lost. Pass it through "
+                    "forward, or register it as a parameter."
+                )
+        return [grad if grad is None else Lossy(grad, self.input_codec) for grad in found]
+
+    def load_loss(self, code: bytes, outside: list[Tensor]) -> None:
+        self.function = unpack(code, [self._arrive(tensor) for tensor in outside])
+        fingerprint(self.function)  # The first pickling of a class leaves a note on it.
+        self.function_was = fingerprint(self.function)
+
+    def loss(self, target: Any, scale: float) -> Tensor | None:
+        """The loss of all micro-batches. None if the function changes Python state, and so has to run at home."""
+        outputs = self.outputs()
+        joined = JoinedLoss(self.function, outputs, target, self.device) if len(outputs) > 1 else None
+        loss = joined.value if joined else evaluate(self.function, outputs[0], map_tensors(self._arrive, target))
+        if fingerprint(self.function) != self.function_was:
+            return None
+        if joined:
+            self.from_loss = dict(zip(self.graphs, joined.backward(scale), strict=True))
+        else:
+            backpropagate(loss, scale)
+            self.from_loss = dict.fromkeys(self.graphs, [None] * len(grad_sources(outputs[0])))
+        return loss.detach()
+
+    def outputs(self) -> list[Any]:
+        return [output for _, output in self.graphs.values()]

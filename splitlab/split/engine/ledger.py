@@ -1,0 +1,136 @@
+"""Which stage holds which of the model's tensors, and keeping the copies of a tensor equal."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from operator import is_
+from typing import Any
+
+from torch import Tensor, nn
+
+from ...core.errors import SplitlabError
+from ...core.internals.modules import buffer_table, parameter_tables
+from ...core.internals.tensors import version_of
+from ...core.text import listing
+from .handles import Handle, RemoteHandle
+from .weights import overwrite
+
+SNAPSHOTS = "snapshots"
+
+
+class Ledger:
+    """Each tensor has one owner, whose optimizer updates it. A stage in another process that uses it has a copy.
+
+    Stages in this process share the user's tensors, so at most one of them holds each.
+    """
+
+    def __init__(self, model: nn.Module, handles: list[Handle]) -> None:
+        self.model, self.handles = model, handles
+        self.parameters: dict[str, Tensor] = dict(model.named_parameters())
+        self.tensors = self.parameters | dict(model.named_buffers())
+        self.names = {id(tensor): name for name, tensor in self.tensors.items()}
+        self.devices = {name: tensor.device for name, tensor in self.tensors.items()}
+        self.holders: dict[str, list[Handle]] = {}
+        """The owner, then the stages that have a copy."""
+        self.copies: dict[tuple[Handle, Handle], list[str]] = defaultdict(list)
+        """The tied parameters for each (owner, stage with a copy)."""
+        self.away: dict[str, Tensor] = {}
+        """What only workers hold, so that the user's tensor may be out of date."""
+        self.outdated = False
+        self._versions: dict[str, int] = {}
+        self._note_structure()
+
+    def _note_structure(self) -> None:
+        modules = list(self.model.modules())
+        self._tables = [(table, list(table.values())) for module in modules for table in parameter_tables(module)]
+        self.buffer_tables = [table for table in map(buffer_table, modules) if table]
+
+    def distribute(self, needs: list[Iterable[Tensor]]) -> None:
+        """Give each stage the tensors that it needs. This process owns a tied weight if it can, which saves a trip."""
+        order = sorted(self.handles, key=lambda handle: isinstance(handle, RemoteHandle))
+        for handle in order:
+            self.provide(handle, needs[handle.index])
+        self.provide(order[0], [tensor for name, tensor in self.parameters.items() if name not in self.holders])
+
+    def provide(self, handle: Handle, tensors: Iterable[Tensor]) -> None:
+        """Make sure that ``handle`` can use those of ``tensors`` that are the model's."""
+        remote = isinstance(handle, RemoteHandle)
+        missing = {
+            name: tensor
+            for tensor in tensors
+            if (name := self.names.get(id(tensor))) is not None and name not in handle.held
+            if remote or name in self.away or name not in self.holders
+        }
+        if not missing:
+            return
+        for name in missing.keys() & self.away.keys() if self.outdated else ():
+            overwrite(
+                self.tensors[name], self.holders[name][0].post(("read", [name]), account=SNAPSHOTS).result()[name]
+            )
+        parameters = {name: tensor for name, tensor in missing.items() if name in self.parameters}
+        buffers = {name: tensor for name, tensor in missing.items() if name not in parameters}
+        handle.post(("hold", parameters, buffers), account=SNAPSHOTS).result()
+        handle.held |= missing
+        for name, tensor in missing.items():
+            holders = self.holders.setdefault(name, [])
+            holders.append(handle)
+            if not remote:
+                self.away.pop(name, None)
+            elif len(holders) == 1:
+                self.away[name] = tensor
+            if len(holders) > 1 and name in parameters:
+                self.copies[holders[0], handle].append(name)
+            elif len(holders) > 1:
+                for holder in holders:
+                    holder.order(("watch", [name]))
+        self.mark_current(missing)
+
+    def owned(self, handle: Handle) -> list[str]:
+        return [name for name in self.tensors if name in handle.held and self.holders[name][0] is handle]
+
+    def mark_current(self, names: Iterable[str]) -> None:
+        for name in names:
+            if any(isinstance(holder, RemoteHandle) for holder in self.holders[name]):
+                self._versions[name] = version_of(self.tensors[name])
+
+    def sum_tied_grads(self) -> None:
+        for (owner, copy), names in self.copies.items():
+            if grads := copy.post(("grads", names, True)).result():
+                owner.order(("add_grads", grads))
+
+    def spread_tied_weights(self) -> None:
+        for (owner, copy), names in self.copies.items():
+            if trainable := [name for name in names if self.tensors[name].requires_grad]:
+                copy.order(("write", owner.post(("read", trainable)).result()))
+                self.mark_current(trainable)
+
+    def check_structure(self) -> None:
+        if all(len(table) == len(was) and all(map(is_, table.values(), was)) for table, was in self._tables):
+            return
+        now: dict[str, Any] = dict(self.model.named_parameters())
+        if changed := sorted(
+            n for n in now.keys() | self.parameters.keys() if now.get(n) is not self.parameters.get(n)
+        ):
+            raise SplitlabError(
+                f"the model's parameters {listing(changed, 4)} were replaced, added or removed during training, so no "
+                "optimizer has them. Close this, change the model, and open a new one."
+            )
+        self._note_structure()
+
+    def send_edits(self) -> list[str]:
+        """Pass on what the user changed in place. Returns the edits that can't be: they began from outdated values."""
+        edited = [name for name, version in self._versions.items() if version_of(self.tensors[name]) != version]
+        doomed = [name for name in edited if self.outdated and name in self.away]
+        for name in set(edited) - set(doomed):
+            for holder in self.holders[name]:
+                if isinstance(holder, RemoteHandle):
+                    holder.order(("write", {name: self.tensors[name]}), account=SNAPSHOTS)
+            self.mark_current([name])
+        return doomed
+
+    def return_to_devices(self) -> None:
+        for name, device in self.devices.items():
+            tensor = self.tensors[name]
+            if tensor.is_leaf:
+                tensor.grad = None
+            if tensor.device != device:
+                tensor.data = tensor.data.to(device)

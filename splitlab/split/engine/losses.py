@@ -1,0 +1,53 @@
+"""Taking the loss once, on the joined outputs of all micro-batches. That is exact for any loss."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...core.boundary import Boundary
+from ...core.nest import map_tensors, tensors_in, with_tensors
+from ...core.walk import walk
+from .ambient import without_autocast
+
+Loss = Callable[[Any, Any], Tensor]
+Grads = list[Tensor | None]
+
+
+def join(outputs: list[Any]) -> Any:
+    if len(outputs) == 1:
+        return outputs[0]
+    return with_tensors(outputs[0], map(torch.cat, zip(*map(tensors_in, outputs), strict=True)))
+
+
+def evaluate(function: Loss, output: Any, target: Any) -> Tensor:
+    loss = function(output, target)
+    if not isinstance(loss, Tensor) or loss.numel() != 1:
+        what = f"a tensor of shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else f"a {type(loss).__name__}"
+        raise ValueError(f"the loss returned {what}. It must return a tensor of one number, such as a mean or a sum.")
+    return loss
+
+
+def backpropagate(loss: Tensor, scale: float, retain_graph: bool = False) -> None:
+    with without_autocast():
+        (loss if scale == 1 else loss * scale).backward(retain_graph=retain_graph)
+
+
+class JoinedLoss:
+    """The loss of ``outputs``, in a graph of its own. ``device`` is where it is computed."""
+
+    def __init__(self, function: Loss, outputs: list[Any], target: Any, device: torch.device) -> None:
+        self.boundaries = [Boundary(output, device, copy=False) for output in outputs]
+        joined = join([boundary.value for boundary in self.boundaries])
+        self.value = evaluate(function, joined, map_tensors(lambda tensor: tensor.to(device), target))
+        ours = {id(leaf) for boundary in self.boundaries for leaf in boundary.leaves}
+        leaves = (getattr(node, "variable", None) for node in walk([self.value.grad_fn]))
+        self.other_leaves = [leaf for leaf in leaves if leaf is not None and id(leaf) not in ours]
+        """What it depends on besides the outputs, such as the weights in a penalty."""
+
+    def backward(self, scale: float) -> list[Grads]:
+        """The gradients for each output."""
+        # A term that reaches into a stage, through features that a hook kept, must leave that stage's graph whole.
+        backpropagate(self.value, scale, retain_graph=bool(self.other_leaves))
+        return [boundary.take_grads() for boundary in self.boundaries]

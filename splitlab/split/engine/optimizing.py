@@ -1,0 +1,113 @@
+"""One stage's optimizer and scheduler, and their state by parameter name."""
+
+import copy
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...core.errors import SplitlabError
+
+MakeOptimizer = Callable[[list[tuple[str, Any]]], torch.optim.Optimizer]
+MakeScheduler = Callable[[torch.optim.Optimizer], Any]
+_MEMBERS = ("params", "param_names")
+
+
+def check_factories(optimizer: object, scheduler: object) -> None:
+    if not callable(optimizer):
+        raise TypeError(
+            f"optimizer is a {type(optimizer).__name__}, but each stage makes its own. Pass a function of the "
+            "parameters, such as functools.partial(torch.optim.SGD, lr=0.1)."
+        )
+    if scheduler is not None and not callable(scheduler):
+        raise TypeError(
+            f"scheduler is a {type(scheduler).__name__}, but each stage makes its own. Pass a function of the "
+            "optimizer, such as functools.partial(torch.optim.lr_scheduler.StepLR, step_size=100)."
+        )
+
+
+class Optimizing:
+    def __init__(self, optimizer: torch.optim.Optimizer, names: dict[int, str], scheduler: MakeScheduler | None):
+        if not isinstance(optimizer, torch.optim.Optimizer):
+            raise TypeError(f"the optimizer function returned a {type(optimizer).__name__}, not a torch optimizer.")
+        closure = inspect.signature(optimizer.step).parameters.get("closure")
+        if closure is not None and closure.default is closure.empty:
+            raise SplitlabError(
+                f"{type(optimizer).__name__} looks at all parameters at once, so one for each stage would train "
+                "differently. Use an optimizer that treats each parameter by itself, such as SGD or Adam."
+            )
+        if any(id(parameter) not in names for group in optimizer.param_groups for parameter in group["params"]):
+            raise ValueError(
+                "the optimizer function used parameters other than those it was given. Build it from its argument, "
+                "a list of (name, parameter) pairs: lambda named: torch.optim.SGD(named, lr=0.1)."
+            )
+        self.optimizer = optimizer
+        self.groups = [[names[id(parameter)] for parameter in group["params"]] for group in optimizer.param_groups]
+        self.scheduler = scheduler(optimizer) if scheduler else None
+
+    @classmethod
+    def of(
+        cls, named: dict[str, Tensor], optimizer: MakeOptimizer, scheduler: MakeScheduler | None
+    ) -> "Optimizing | None":
+        """None for a stage with nothing to train."""
+        try:
+            made = optimizer(list(named.items())) if named else None
+        except ValueError as error:
+            if "empty parameter list" in str(error):  # The function left out all of this stage's parameters.
+                return None
+            raise
+        return cls(made, {id(tensor): name for name, tensor in named.items()}, scheduler) if named else None  # type: ignore[arg-type]
+
+    def step(self, schedule: bool) -> None:
+        self.optimizer.step()
+        if schedule and self.scheduler and not isinstance(self.scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau):
+            self.scheduler.step()
+
+    def state(self) -> dict[str, Any]:
+        """Not a copy: it points at the live tensors."""
+        saved = self.optimizer.state_dict()
+        names = [name for group in self.groups for name in group]
+        return {
+            "kind": type(self.optimizer).__name__,
+            "groups": self.groups,
+            "settings": [{k: v for k, v in group.items() if k not in _MEMBERS} for group in saved["param_groups"]],
+            "state": {names[index]: state for index, state in saved["state"].items()},
+            "scheduler": self.scheduler.state_dict() if self.scheduler else None,
+        }
+
+    def load(self, stages: list[dict[str, Any]]) -> None:
+        """Take this stage's share of the saved ``stages``, which may have been cut elsewhere."""
+        stages = copy.deepcopy(stages)
+        names = [name for group in self.groups for name in group]
+        settings = {
+            n: s for saved in stages for g, s in zip(saved["groups"], saved["settings"], strict=True) for n in g
+        }
+        kind = type(self.optimizer).__name__
+
+        def fits(saved: dict[str, Any]) -> bool:
+            pairs = zip(self.groups, saved["settings"], strict=False)
+            same = saved["kind"] == kind and len(saved["groups"]) == len(self.groups)
+            return same and all(settings.get(name) == wanted for group, wanted in pairs for name in group)
+
+        if (saved := next(filter(fits, stages), None)) is None:
+            raise ValueError(
+                f"the saved state, of {' and '.join({stage['kind'] for stage in stages}) or 'no optimizer'}, doesn't fit "
+                f"this {kind} and its parameter groups. Resume with the optimizer and the cut that it was saved with."
+            )
+        states = {name: state for stage in stages for name, state in stage["state"].items()}
+        groups = self.optimizer.state_dict()["param_groups"]
+        self.optimizer.load_state_dict(
+            {
+                "param_groups": [group | wanted for group, wanted in zip(groups, saved["settings"], strict=True)],
+                "state": {index: states[name] for index, name in enumerate(names) if name in states},
+            }
+        )
+        if self.scheduler and saved["scheduler"] is not None:
+            self.scheduler.load_state_dict(saved["scheduler"])
+
+
+def share_of(stages: list[dict[str, Any]], names: list[str]) -> list[dict[str, Any]]:
+    """The saved ``stages`` with only the tensors that belong to ``names``, which is all that needs to travel."""
+    return [stage | {"state": {n: stage["state"][n] for n in names if n in stage["state"]}} for stage in stages]

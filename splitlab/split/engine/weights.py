@@ -1,0 +1,150 @@
+"""One stage's parameters, buffers, gradients and optimizer. The same class runs here and on a worker."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ...core.errors import SplitlabError
+from ...core.internals.tensors import version_of
+from .ambient import without_autocast
+from .optimizing import MakeOptimizer, MakeScheduler, Optimizing
+
+
+class Weights:
+    """Everything goes by the name that it has in the whole model."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.parameters: dict[str, Tensor] = {}
+        self.buffers: dict[str, Tensor] = {}
+        self.optimizing: Optimizing | None = None
+        self._attempt = -1
+        self._earlier_grads: list[tuple[Tensor, Tensor]] = []
+        self._earlier_buffers: list[tuple[Tensor, Tensor]] = []
+        self._constants: dict[str, Tensor] = {}
+        self._versions: dict[str, int] = {}
+
+    def tensor(self, name: str) -> Tensor:
+        return self.parameters[name] if name in self.parameters else self.buffers[name]
+
+    def hold(self, parameters: dict[str, Tensor], buffers: dict[str, Tensor]) -> None:
+        for name, tensor in parameters.items():
+            self.parameters[name] = tensor if isinstance(tensor, nn.Parameter) else nn.Parameter(tensor, False)
+            self._versions[name] = version_of(tensor)
+        self.buffers |= buffers
+        for tensor in map(self.tensor, parameters | buffers):
+            if tensor.device != self.device:
+                tensor.data = tensor.data.to(self.device)
+
+    def optimize(
+        self,
+        trainable: dict[str, bool],
+        optimizer: MakeOptimizer,
+        scheduler: MakeScheduler | None,
+        saved: list[dict[str, Any]] | None,
+    ) -> None:
+        named = {name: self.parameters[name].requires_grad_(flag) for name, flag in trainable.items()}
+        self.optimizing = Optimizing.of(named, optimizer, scheduler)
+        if self.optimizing and saved:
+            self.optimizing.load(saved)
+
+    # A backward pass is all or nothing: `begin`, then `keep` or `undo`.
+
+    def begin(self, attempt: int) -> None:
+        self._earlier_buffers = [(buffer, buffer.detach().clone()) for buffer in self.buffers.values()]
+        self._earlier_grads = [(p, p.grad) for p in self.parameters.values() if p.grad is not None]
+        self._attempt = attempt
+        for parameter, _ in self._earlier_grads:
+            parameter.grad = None
+
+    def keep(self) -> None:
+        for parameter, earlier in self._earlier_grads:
+            parameter.grad = _sum(earlier, parameter.grad)
+        self._earlier_grads = []
+
+    def undo(self, attempt: int) -> None:
+        if attempt == self._attempt:
+            self.zero_grad()
+            self.keep()
+            for buffer, earlier in self._earlier_buffers:
+                buffer.data = earlier
+
+    def zero_grad(self) -> None:
+        for parameter in self.parameters.values():
+            parameter.grad = None
+
+    def grads(self, names: list[str], take: bool) -> dict[str, Tensor]:
+        found = {name: grad for name in names if (grad := self.parameters[name].grad) is not None}
+        for name in found if take else ():
+            self.parameters[name].grad = None
+        return found
+
+    def add_grads(self, grads: dict[str, Tensor]) -> None:
+        for name, grad in grads.items():
+            parameter = self.parameters[name]
+            parameter.grad = _sum(grad.to(parameter.device), parameter.grad)
+
+    def norms(self, order: float) -> dict[str, Tensor]:
+        grads = self.grads(list(self.parameters), take=False)
+        return {name: torch.linalg.vector_norm(grad, order) for name, grad in grads.items()}
+
+    def clip(self, max_norm: float, total: Tensor) -> None:
+        nn.utils.clip_grads_with_norm_(self.parameters.values(), max_norm, total)
+
+    def update(self, schedule: bool) -> None:
+        for name, parameter in self.parameters.items():
+            if parameter.grad is not None:
+                self._versions[name] = -1  # A fused optimizer doesn't advance the version counter.
+        if self.optimizing:
+            with without_autocast():
+                self.optimizing.step(schedule)
+        self.zero_grad()
+
+    def schedule(self, *args: Any) -> None:
+        if self.optimizing and self.optimizing.scheduler:
+            self.optimizing.scheduler.step(*args)
+
+    def learning_rates(self) -> list[float]:
+        return [float(group["lr"]) for group in self.optimizing.optimizer.param_groups] if self.optimizing else []
+
+    def read(self, names: list[str]) -> dict[str, Tensor]:
+        return {name: self.tensor(name).detach() for name in names}
+
+    def trained(self, names: list[str]) -> dict[str, Tensor]:
+        """Those of ``names`` that may have changed since they came here. A frozen layer never travels back."""
+        return self.read([n for n in names if n in self.buffers or self._versions[n] != version_of(self.tensor(n))])
+
+    def write(self, values: dict[str, Tensor]) -> None:
+        for name, value in values.items():
+            overwrite(self.tensor(name), value)
+        self.watch([name for name in values if name in self._constants])
+
+    def optimizer_state(self) -> dict[str, Any] | None:
+        return self.optimizing.state() if self.optimizing else None
+
+    def watch(self, names: list[str]) -> None:
+        """These buffers have a copy in another process, which is only right while nothing changes them."""
+        self._constants |= {name: self.buffers[name].clone() for name in names}
+
+    def check_constants(self) -> None:
+        for name, value in self._constants.items():
+            if not torch.equal(self.buffers[name], value):
+                raise SplitlabError(
+                    f"the buffer {name!r} is used on both sides of a cut, and forward changes it, so the two sides "
+                    "would drift apart. Cut where all of its uses lie on one side."
+                )
+
+
+def overwrite(tensor: Tensor, value: Tensor) -> None:
+    if tensor.shape == value.shape and 0 not in tensor.stride():
+        tensor.detach().copy_(value)
+    else:  # A buffer that forward has resized, or one made by `expand`.
+        tensor.data = value.to(tensor.device, copy=True)
+
+
+def _sum(ours: Tensor, other: Tensor | None) -> Tensor:
+    """``ours`` may be overwritten."""
+    if other is None:
+        return ours
+    return other + ours if ours.is_sparse else ours.add_(other)

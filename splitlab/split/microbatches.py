@@ -1,0 +1,138 @@
+"""Dividing a batch into micro-batches, and refusing where that would change the result."""
+
+import copy
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..core.errors import SplitlabError
+from ..core.nest import map_tensors, tensors_in
+from ..core.text import listing
+from .engine.ambient import read_streams, without_autocast, write_streams
+from .engine.losses import join
+
+_BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
+_WAY_OUT = "Use microbatches=1."
+
+
+def row_count(inputs: Any) -> int:
+    """The batch size: the first dimension of the first input that has more than one row."""
+    return next((len(tensor) for tensor in tensors_in(inputs) if tensor.dim() and len(tensor) != 1), 1)
+
+
+def take_rows(inputs: Any, rows: Any) -> Any:
+    """Those ``rows`` of each input that has the batch's size. They are copies, since a first layer may work in place."""
+    size = row_count(inputs)
+    take = functools.cache(lambda tensor: tensor[rows].clone() if tensor.shape[:1] == (size,) else tensor)
+    return map_tensors(take, inputs)
+
+
+def divide(inputs: Any, count: int) -> list[Any]:
+    """Up to ``count`` parts, whose sizes differ by one row at most."""
+    size = row_count(inputs) if count > 1 else 1
+    count = min(count, size)
+    if count <= 1:
+        return [inputs]
+    return [take_rows(inputs, slice(size * part // count, size * (part + 1) // count)) for part in range(count)]
+
+
+class RowCheck:
+    """Micro-batches are exact only if the model treats each row by itself. This tries it on a few rows of a copy."""
+
+    def __init__(self, model: nn.Module, allow_batchnorm: bool) -> None:
+        self.model, self.allow_batchnorm = model, allow_batchnorm
+        self.passed: set[Any] = set()
+
+    def refuse_batchnorm(self) -> None:
+        names = [name for name, module in self.model.named_modules() if _uses_batch_statistics(module)]
+        if names and not self.allow_batchnorm:
+            raise SplitlabError(
+                f"BatchNorm ({listing(names, 3)}) would take its statistics from each micro-batch and not from the "
+                "batch, which changes the result. Use microbatches=1, put those layers in eval mode, or ask for that "
+                "with batchnorm='per_microbatch'."
+            )
+
+    def check(self, inputs: Any) -> None:
+        size = row_count(inputs)
+        layout = tuple(tensor.shape[:1] == (size,) for tensor in tensors_in(inputs))
+        modes = tuple((id(module), module.training) for module in self.model.modules())
+        if (key := (layout, tuple(inputs[1]), modes)) in self.passed:
+            return
+        self.refuse_batchnorm()
+        streams = read_streams()
+        devices = {tensor.device for tensor in self.model.parameters() if tensor.is_cuda}
+        try:
+            with torch.random.fork_rng(devices), torch.no_grad(), without_autocast():
+                conclusive = self._try(take_rows(inputs, torch.linspace(0, size - 1, min(size, 4)).long()), devices)
+        finally:
+            write_streams(streams)
+        if conclusive:
+            self.passed = {*list(self.passed)[:15], key}
+
+    def _try(self, inputs: Any, gpus: set[torch.device]) -> bool:
+        """False if the rows were all alike, so that mixing them wouldn't show."""
+        first = next(self.model.parameters(), torch.empty(0))
+        inputs = map_tensors(lambda tensor: tensor.to(first.device), inputs)
+        # A copy has its own buffers and counters. It shares the weights, and loses the graph of any tensor attribute.
+        memo: dict[int, Any] = {id(weight): weight.to(first.device) for weight in self.model.parameters()}
+        for module in self.model.modules():
+            memo |= {id(t): t.detach().clone() for t in tensors_in(vars(module)) if not t.is_leaf}
+        twin = copy.deepcopy(self.model, memo).to(first.device)
+        for module in filter(_uses_batch_statistics, twin.modules()):
+            module.forward = Tensor.clone  # type: ignore[method-assign]
+        before = {name: buffer.clone() for name, buffer in twin.named_buffers()}
+
+        def run(rows: Any) -> Any:
+            write_streams(streams)
+            for gpu, state in gpu_start.items():
+                torch.cuda.set_rng_state(torch.tensor(state, dtype=torch.uint8), gpu)
+            args, kwargs = take_rows(inputs, rows)
+            return twin(*args, **kwargs)
+
+        def gpu_streams() -> dict[torch.device, list[int]]:
+            return {gpu: torch.cuda.get_rng_state(gpu).tolist() for gpu in gpus}
+
+        streams, gpu_start, size = read_streams(), gpu_streams(), row_count(inputs)
+        whole = tensors_in(run(slice(None)))
+        random = (read_streams(), gpu_streams()) != (streams, gpu_start)
+        if changed := [name for name, now in twin.named_buffers() if name in before and not now.equal(before[name])]:
+            raise SplitlabError(
+                f"forward updates {listing(changed, 3)}, which would happen once for each micro-batch. {_WAY_OUT}"
+            )
+        if any(tensor.dim() == 0 for tensor in whole):
+            raise SplitlabError(
+                "the model's output holds a number for the whole batch, such as the out.loss that labels= gives, and "
+                f"those of micro-batches can't be joined exactly. Compute it in loss= from the logits. Or: {_WAY_OUT}"
+            )
+        try:
+            parts = tensors_in(join([run(slice(0, size // 2)), run(slice(size // 2, None))]))
+        except Exception as error:
+            raise SplitlabError(f"the model fails on part of a batch ({error}). {_WAY_OUT}") from error
+        agree = [part.shape for part in parts] == [tensor.shape for tensor in whole]
+        if agree and random:
+            # Dropout draws other masks for other shapes. So keep the shape, and change all rows but the first.
+            others = tensors_in(run([0] * size))
+            agree = all(_close(other[:1], tensor[:1]) for other, tensor in zip(others, whole, strict=True))
+        elif agree:
+            agree = all(map(_close, parts, whole))
+        if not agree:
+            raise SplitlabError(
+                "a row of this model's output depends on the other rows of the batch, or the batch isn't the first "
+                f"dimension of its inputs and outputs, so micro-batches would change the result. {_WAY_OUT}"
+            )
+        return any(not tensor[:1].expand_as(tensor).equal(tensor) for tensor in whole)
+
+
+def _uses_batch_statistics(module: nn.Module) -> bool:
+    return isinstance(module, _BATCH_NORMS) and (module.training or module.running_mean is None)
+
+
+def _close(one: Tensor, other: Tensor) -> bool:
+    """Equal but for rounding. A GPU's convolutions round to about three digits by default."""
+    if not one.is_floating_point() or not one.numel():
+        return one.equal(other)
+    tolerance = max(torch.finfo(one.dtype).eps ** 0.5, 5e-3 * one.is_cuda)
+    scale = float(other.nan_to_num(0, 0, 0).abs().max())
+    return one.allclose(other, rtol=0, atol=tolerance * scale, equal_nan=True)

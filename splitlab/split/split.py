@@ -1,0 +1,170 @@
+"""Train one model whose stages are on different devices, in different processes or on different hosts."""
+
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+
+from ..core.boundary import continue_backward, grad_sources
+from ..core.nest import map_tensors, tensors_in
+from ..link.codecs import Lossy, check_codec
+from .engine.handles import Handle, Outcome, RemoteHandle
+from .engine.losses import Grads, Loss
+from .engine.optimizing import MakeOptimizer, MakeScheduler
+from .engine.pipeline import flow
+from .engine.placement import Placement
+from .engine.stage import Call
+from .engine.trainer import Trainer, resolve_places
+from .loss_site import LossSite
+from .microbatches import RowCheck, divide
+from .tracing.partition import Partition
+
+
+class Split(Trainer):
+    """``model``, cut after each submodule in ``at``, with a stage and an optimizer on each of ``devices``.
+
+    It computes what the unsplit model would. Leaving the ``with`` block puts the trained weights into ``model``.
+
+    >>> import functools, splitlab as sl
+    >>> model = nn.Sequential(nn.Linear(4, 3), nn.Tanh(), nn.Linear(3, 1))
+    >>> x, y, sgd = torch.randn(16, 4), torch.randn(16, 1), functools.partial(torch.optim.SGD, lr=0.1)
+    >>> with sl.spawn() as worker, Split(model, "1", ["cpu", worker], nn.MSELoss(), sgd) as split:
+    ...     losses = [split.step(x, y) for _ in range(20)]
+    >>> bool(nn.MSELoss()(model(x), y) < losses[-1] < losses[0])
+    True
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        at: str | Sequence[str],
+        devices: Sequence[Any],
+        loss: Loss,
+        optimizer: MakeOptimizer,
+        scheduler: MakeScheduler | None = None,
+        microbatches: int = 1,
+        compress: str | None = None,
+        *,
+        batchnorm: Literal["exact", "per_microbatch"] = "exact",
+        auto_schedule: bool = True,
+        snapshot_share: float = 0.03,
+    ) -> None:
+        check_codec(compress)
+        if batchnorm not in ("exact", "per_microbatch"):
+            raise ValueError(f"batchnorm={batchnorm!r} is unknown. Use 'exact' or 'per_microbatch'.")
+        self._partition = Partition(model, at)
+        places = resolve_places(devices, self._partition.count, f"at={at!r} makes {self._partition.count} stages")
+        self._rows = RowCheck(model, allow_batchnorm=batchnorm == "per_microbatch")
+        self.microbatches = microbatches
+        placement = Placement(
+            "Split", model, places, optimizer, scheduler, snapshot_share=snapshot_share, compress=compress
+        )
+        self._site = LossSite(placement)
+        super().__init__(placement, loss, auto_schedule)
+
+    @property
+    def microbatches(self) -> int:
+        """How many parts a batch is divided into. It can be changed between steps."""
+        return self._microbatches
+
+    @microbatches.setter
+    def microbatches(self, count: int) -> None:
+        if not isinstance(count, int) or count < 1:
+            raise ValueError(f"microbatches={count!r} must be a whole number, 1 or more.")
+        if count > 1:
+            self._rows.refuse_batchnorm()
+        self._microbatches = count
+
+    def _backward(self, args: tuple[Any, ...], kwargs: dict[str, Any], y: Any, scale: float) -> Tensor:
+        parts = divide((args, kwargs), self.microbatches)
+        if len(parts) > 1:
+            self._rows.check((args, kwargs))
+        run = _Pass(self._placement, self._partition, parts)
+        with run, self._placement.attempt():
+            loss, grads = run.backward(self._site, self.loss, y, scale)
+            # The inputs may come from a graph of the user's own.
+            sources = [source for part in parts for source in grad_sources(part)]
+            continue_backward(sources, [grad for part in grads for grad in part])
+        return loss
+
+    def _forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        run = _Pass(self._placement, self._partition, [(args, kwargs)])
+        with run, self._placement.computing():
+            output = flow(self._placement.handles, run.inputs, lambda h, part, x: run.forward(h, part, x, None))[
+                0
+            ].result()
+        home = next((tensor.device for tensor in tensors_in((args, kwargs))), torch.device("cpu"))
+        return map_tensors(lambda tensor: tensor.to(home), output)
+
+    def __repr__(self) -> str:
+        places = " | ".join(map(str, self._placement.places))
+        return f"<Split after {', '.join(self._partition.cuts)} on {places}, at step {self.steps}>"
+
+
+class _Pass:
+    """One batch on its way through the stages and back."""
+
+    def __init__(self, placement: Placement, partition: Partition, parts: list[Any]) -> None:
+        self.placement, self.partition = placement, partition
+        self.modules = [partition.stages(*part) for part in parts]
+        self.inputs = [Outcome.of(part) for part in parts]
+        self.alone = len(parts) == 1
+        placement.prepare(self.modules[0])
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, *_: object) -> None:
+        if kind is not None:
+            self.partition.forget()
+
+    def call(self, handle: Handle, part: int, value: Any, key: int | None) -> Call:
+        module = self.modules[part][handle.index]
+        if part == 0:
+            self.placement.seed(handle, own_streams=not self.alone)
+        if part == 0 or module is not handle.module:
+            self.placement.equip(handle, module)
+        return ("forward", key, *value) if handle.index == 0 else ("forward", key, [self.squeeze(handle, value)], {})
+
+    def post(self, handle: Handle, *calls: Call) -> Outcome:
+        # With one micro-batch the stages take turns, so they can draw from one random stream as the unsplit model does.
+        return handle.post(*calls, computes=True, share_streams=self.alone)
+
+    def forward(self, handle: Handle, part: int, value: Any, key: int | None) -> Outcome:
+        return self.post(handle, self.call(handle, part, value, key))
+
+    def squeeze(self, handle: Handle, value: Any) -> Any:
+        return Lossy(value, self.placement.compress) if isinstance(handle, RemoteHandle) else value
+
+    def backward(self, site: LossSite, function: Loss, y: Any, scale: float) -> tuple[Tensor, list[Grads]]:
+        """The loss, and for each micro-batch the gradients of its inputs."""
+        handles, final = self.placement.handles, len(self.inputs) - 1
+        last, travels = handles[-1], site.may_travel(y)
+
+        def forward(handle: Handle, part: int, value: Any) -> Outcome:
+            nonlocal travels
+            if handle is not last or not travels:
+                return self.forward(handle, part, value, part)
+            # The loss joins the last stage on its worker, so the outputs stay there and a step is one round trip.
+            calls = [(*self.call(handle, part, value, part), False)]
+            if part == final and (travels := site.send(function)):
+                calls += [("loss", y, scale), ("backward", 0, None)]
+            return self.post(handle, *calls)
+
+        def backward(handle: Handle, part: int, grads: Grads) -> Outcome:
+            sent = grads if handle is last else [grad if grad is None else self.squeeze(handle, grad) for grad in grads]
+            return self.post(handle, ("backward", part, sent))
+
+        outputs_stay = travels
+        outcomes = flow(handles, self.inputs, forward)
+        later = [self.post(last, ("backward", part, None)) for part in range(1, final + 1) if travels]
+        outputs = [outcome.result() for outcome in outcomes]
+        if travels and (loss := outcomes[-1].results()[1]) is not None:
+            ends = flow(handles[-2::-1], [outcomes[-1], *later], backward)
+        else:
+            if outputs_stay:
+                outputs = self.post(last, ("outputs",)).result()
+            loss, grads = site.take_here(function, outputs, y, scale)
+            ends = flow(handles[::-1], [Outcome.of(part) for part in grads], backward)
+        return loss, [outcome.result() for outcome in ends]

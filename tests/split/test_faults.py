@@ -1,0 +1,167 @@
+"""Errors, interrupts and lost workers."""
+
+import gc
+import os
+import random
+import signal
+import threading
+import time
+
+import pytest
+import torch
+from torch import nn
+
+import splitlab as sl
+from tests.oracle import assert_same_state
+from tests.split.training import Plain, adam, batch, mlp, split_of, train_both
+
+
+class Trap(nn.Module):
+    does = None
+
+    def forward(self, x):
+        if self.does == "raise":
+            raise ValueError("bad moon")
+        if self.does == "hang":
+            time.sleep(600)
+        if self.does == "exit":
+            os._exit(3)
+        if self.does == "raise in backward" and x.requires_grad:
+            x.register_hook(lambda _: 1 / 0)
+        return x
+
+
+def interrupt_in(seconds):
+    timer = threading.Timer(seconds, signal.pthread_kill, (threading.main_thread().ident, signal.SIGINT))
+    timer.start()
+    return timer
+
+
+def test_an_error_on_the_worker_comes_with_its_traceback(worker):
+    model = mlp(Trap())
+    model[3].does = "raise"
+    with split_of(model, "cpu", worker) as split, pytest.raises(ValueError, match="bad moon") as caught:
+        split.step(*batch())
+    assert isinstance(caught.value, sl.RemoteError)
+    assert 'in forward\n    raise ValueError("bad moon")' in str(caught.value)
+
+
+@pytest.mark.parametrize("microbatches", [1, 3])
+@pytest.mark.parametrize("does", ["raise", "raise in backward", "hang"])
+def test_a_failed_pass_leaves_no_trace_and_keeps_earlier_gradients(worker, does, microbatches):
+    model = mlp(*[nn.BatchNorm1d(8)] * (microbatches == 1), Trap())
+    plain, (x, y) = Plain(model), batch()
+    with split_of(model, "cpu", worker, microbatches=microbatches) as split:
+        for trainer in (split, plain):
+            trainer.backward(x, y)
+        model[-3].does = does
+        if does == "hang":
+            interrupt_in(0.3)
+        with pytest.raises(KeyboardInterrupt if does == "hang" else sl.RemoteError):
+            split.step(*batch())
+        model[-3].does = None
+        train_both(split, plain)
+    assert_same_state(model, plain.model, 1e-6)
+
+
+@pytest.mark.parametrize("microbatches", [1, 3])
+def test_an_interrupt_at_any_moment_leaves_a_whole_number_of_steps(worker, microbatches):
+    model, rng, (x, y) = mlp(dtype=torch.float64), random.Random(0), batch(dtype=torch.float64)
+    plain = Plain(model, optimizer=adam)
+    with split_of(model, "cpu", worker, optimizer=adam, microbatches=microbatches) as split:
+        split.step(x, y)
+        for _ in range(60):
+            with pytest.raises(KeyboardInterrupt):
+                interrupt_in(rng.uniform(0.001, 0.01))
+                for _ in range(5000):
+                    split.step(x, y)
+    for _ in range(split.steps):
+        plain.step(x, y)
+    assert_same_state(model, plain.model, 1e-9)
+
+
+def test_a_loss_that_is_not_a_number_or_has_the_wrong_labels(worker):
+    model = mlp()
+    with split_of(model, "cpu", worker, loss=nn.CrossEntropyLoss(reduction="none")) as split:
+        with pytest.raises(ValueError, match=r"tensor of shape \(8,\)"):
+            split.step(*batch())
+        split.loss = nn.CrossEntropyLoss()
+        with pytest.raises(IndexError, match="out of bounds"):
+            split.step(batch()[0], torch.full((8,), 7))
+        train_both(split, Plain(model))
+
+
+def test_an_update_that_fails_on_one_side_is_undone_on_both(worker):
+    class Fails(torch.optim.SGD):
+        def step(self):
+            self.count = getattr(self, "count", 0) + 1
+            if self.count == 3 and len(self.param_groups[0]["params"]) == 4:
+                raise OverflowError("third time")
+            super().step()
+
+    model = mlp()
+    plain = Plain(model, optimizer=Fails)
+    with split_of(model, "cpu", worker, optimizer=Fails, snapshot_share=0) as split:
+        train_both(split, plain, 2)
+        split.sync()
+        with pytest.raises(OverflowError, match="gone back to step 2"):
+            for _ in range(2):
+                split.step(*batch())
+        train_both(split, plain, 1)
+    assert_same_state(model, plain.model)
+
+
+def test_a_killed_worker_leaves_the_model_at_one_recent_step_and_the_run_resumes(worker):
+    model, (x, y) = mlp(nn.BatchNorm1d(8)), batch()
+    plain = Plain(model, optimizer=adam)
+    with sl.spawn() as doomed, split_of(model, "cpu", doomed, optimizer=adam) as split:
+        while split.steps < 100 or split._placement.snapshot["steps"] in (0, split.steps):
+            split.step(x, y)
+        done = split.steps
+        os.kill(doomed.pid, signal.SIGKILL)
+        with pytest.raises(sl.WorkerLost, match=r"was killed.* left at step \d+") as caught:
+            split.step(x, y)
+    assert 0 < split.steps < done and f"step {split.steps} of the {done}" in str(caught.value)
+    for _ in range(split.steps):
+        plain.step(x, y)
+    assert_same_state(model, plain.model)
+    with split_of(model, "cpu", worker, optimizer=adam) as resumed:
+        resumed.load_state_dict(split.state_dict())
+        train_both(resumed, plain)
+    assert_same_state(model, plain.model)
+
+
+def test_a_worker_that_dies_in_the_first_step_leaves_the_model_untouched():
+    model = mlp(Trap()).insert(0, nn.BatchNorm1d(6))
+    untouched, model[4].does = Plain(model).model, "exit"
+    with sl.spawn() as doomed, split_of(model, "cpu", doomed) as split, pytest.raises(sl.WorkerLost, match="status 3"):
+        split.step(*batch())
+    assert_same_state(model, untouched)
+
+
+@pytest.mark.parametrize("ending", ["dropped", "replaced", "worker closed"])
+def test_training_comes_home_without_a_with_block(worker, ending):
+    model, host = mlp(), sl.spawn() if ending == "worker closed" else worker
+    plain, split = Plain(model), split_of(model, "cpu", host, snapshot_share=0)
+    train_both(split, plain)
+    if ending == "dropped":
+        del split
+    elif ending == "replaced":
+        split_of(model, "cpu", host)
+    else:
+        host.close()
+    assert_same_state(model, plain.model)
+
+
+def count_stages():
+    gc.collect()
+    return sum(type(thing).__name__ == "HostedStage" for thing in gc.get_objects())
+
+
+def test_a_closed_split_leaves_nothing_on_the_worker(worker):
+    gc.collect()
+    before = worker.run(count_stages)
+    with split_of(mlp(), "cpu", worker) as split:
+        split.step(*batch())
+        assert worker.run(count_stages) == before + 1
+    assert worker.run(count_stages) == before

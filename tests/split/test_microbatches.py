@@ -1,0 +1,93 @@
+import time
+
+import pytest
+import torch
+from torch import nn
+
+import splitlab as sl
+from tests.oracle import assert_same_state
+from tests.split.training import Plain, batch, mlp, split_of, train_both
+
+
+class Apply(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        return self.function(x)
+
+
+def nap(x):
+    time.sleep(0.05)
+    return x
+
+
+def test_the_two_processes_work_at_the_same_time(worker):
+    model = nn.Sequential(nn.Linear(6, 6), Apply(nap), Apply(nap), nn.Linear(6, 3))
+    with split_of(model, "cpu", worker, microbatches=4) as split:
+        for _ in range(2):
+            split.step(*batch())
+        timeline = split.timeline
+    here, there = ([s for s in timeline.spans if (s.stage, s.kind) == (stage, "forward")] for stage in (0, 1))
+    assert [span.microbatch for span in there] == [0, 1, 2, 3]
+    assert any(a.start < b.end and b.start < a.end for a in here for b in there)
+    assert all(a.end <= b.start for a, b in zip(here, there, strict=True))
+    assert {span.kind for span in timeline.spans} == {"forward", "loss", "backward", "update"}
+    assert timeline.plot().png().startswith(b"\x89PNG")
+
+
+def test_batchnorm_in_training_mode_is_refused_unless_asked_for(worker):
+    model = mlp(nn.BatchNorm1d(8))
+    with pytest.raises(sl.SplitlabError, match="batchnorm='per_microbatch'"):
+        split_of(model, "cpu", worker, microbatches=2)
+    plain, (x, y) = Plain(model), batch()
+    plain.loss(torch.cat([plain.model(half) for half in x.chunk(2)]), y).backward()
+    plain.update()
+    with split_of(model, "cpu", worker, microbatches=2, batchnorm="per_microbatch") as split:
+        split.step(x, y)
+    assert_same_state(model, plain.model, 1e-6)
+
+
+def test_batchnorm_in_eval_mode_is_fine_until_it_is_switched_on(worker):
+    model = mlp(nn.BatchNorm1d(8)).eval()
+    with split_of(model, "cpu", worker, microbatches=2) as split:
+        train_both(split, Plain(model))
+        with pytest.raises(sl.SplitlabError, match="BatchNorm"):
+            split.train().step(*batch())
+
+
+@pytest.mark.parametrize(
+    "layers",
+    [
+        [Apply(lambda x: x - x.mean(0))],
+        [Apply(lambda x: x / len(x))],
+        [nn.Dropout(0.1), Apply(lambda x: x.softmax(0))],
+        [nn.TransformerEncoderLayer(8, 2, 8)],
+        [nn.utils.parametrizations.spectral_norm(nn.Linear(8, 8))],
+    ],
+)
+def test_other_layers_that_see_the_whole_batch_are_refused(layers):
+    with (
+        split_of(mlp(*layers), "cpu", "cpu", microbatches=2) as split,
+        pytest.raises(sl.SplitlabError, match="microbatches=1"),
+    ):
+        split.step(*batch())
+
+
+def test_dropout_is_repeatable_and_differs_from_step_to_step(worker):
+    def losses(seed):
+        torch.manual_seed(0)
+        model, x, y = mlp(nn.Dropout()), *batch()
+        torch.manual_seed(seed)
+        with split_of(model, "cpu", worker, microbatches=2) as split:
+            return [float(split.backward(x, y)) for _ in range(3)]
+
+    assert losses(1) == losses(1) != losses(2)
+    assert len(set(losses(1))) == 3
+
+
+def test_a_first_layer_may_work_in_place():
+    model = nn.Sequential(nn.ReLU(inplace=True), nn.Linear(6, 6), nn.Linear(6, 3))
+    with split_of(model, "cpu", "cpu", microbatches=4) as split:
+        train_both(split, Plain(model))

@@ -1,0 +1,154 @@
+import copy
+import dataclasses
+import gc
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+import splitlab as sl
+from tests.oracle import assert_same_grads, assert_same_state
+from tests.split.training import adam, batch, mlp, sgd
+
+
+def train(parts, server, run, steps=3):
+    """Train `parts` with one optimizer, and `server` as a placed or a plain module."""
+    local = sgd(parts.parameters())
+    update = getattr(server, "update", None) or sgd(server.parameters()).step
+    torch.manual_seed(1)
+    for _ in range(steps):
+        run(parts, server).backward()
+        local.step()
+        update()
+        parts.zero_grad()
+        server.zero_grad()
+
+
+def u_shaped(parts, server):
+    x, y = batch()
+    return F.cross_entropy(parts[2](server(parts[0](x))), y)
+
+
+def many_clients(parts, server):
+    return sum(
+        F.cross_entropy(server(client(x)), y) for client, (x, y) in zip(parts[:2], (batch(), batch(3)), strict=True)
+    )
+
+
+def vertical(parts, server):
+    x, y = batch()
+    return F.cross_entropy(server(torch.cat([parts[3](x[:, :3]), parts[4](x[:, 3:])], dim=1)), y)
+
+
+def auxiliary_loss(parts, server):
+    x, y = batch()
+    h = parts[0](x).tanh()
+    return F.cross_entropy(server(h), y) + 0.3 * F.cross_entropy(parts[2](h), y)
+
+
+@pytest.mark.parametrize("run", [u_shaped, many_clients, vertical, auxiliary_loss])
+def test_the_shapes_of_split_learning_train_like_one_process(worker, run):
+    parts = nn.ModuleList([nn.Linear(6, 8), nn.Linear(6, 8), nn.Linear(8, 3), nn.Linear(3, 4), nn.Linear(3, 4)])
+    server = nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8), nn.ReLU(inplace=True), nn.Dropout(), nn.Linear(8, 8))
+    plain = copy.deepcopy((parts, server))
+    train(*plain, run)
+    with sl.place(server, worker, optimizer=sgd) as remote:
+        train(parts, remote, run)
+    assert_same_state(parts, plain[0])
+    assert_same_state(server, plain[1], 1e-7)
+
+
+@dataclasses.dataclass
+class Answer:
+    logits: torch.Tensor
+    unused: torch.Tensor
+    best: torch.Tensor
+    note: str
+
+
+class Structured(nn.Linear):
+    def forward(self, x, *, extra, note):
+        out = super().forward(x.relu_()) + extra["bias"]
+        return Answer(out, out.exp(), out.argmax(1), note)
+
+
+def test_keyword_inputs_structured_outputs_and_in_place_operations(worker):
+    def run(module):
+        x, bias = torch.ones(2, 4, requires_grad=True), torch.ones(3, requires_grad=True)
+        answer = module(x * 2, extra={"bias": bias}, note="hi")
+        assert (type(answer), answer.note, answer.best.dtype) == (Answer, "hi", torch.int64)
+        answer.logits.relu_().sum().backward()
+        return x.grad, bias.grad
+
+    module = Structured(4, 3)
+    plain = copy.deepcopy(module)
+    with sl.place(module, worker) as remote:
+        torch.testing.assert_close(run(remote), run(plain), rtol=0, atol=0)
+        remote.sync()
+        assert_same_grads(module, plain)
+
+
+def test_retain_graph_and_autograd_grad_mean_what_they_usually_do(worker):
+    module, x = mlp(), torch.randn(4, 6, requires_grad=True)
+    plain = copy.deepcopy(module)
+    with sl.place(module, worker) as remote:
+        found = []
+        for each in (remote, plain):
+            loss = each(x).square().sum()
+            found += torch.autograd.grad(loss, x, retain_graph=True)
+            loss.backward(retain_graph=True)
+            loss.backward()
+            with pytest.raises(RuntimeError, match="a second time"):
+                loss.backward()
+        assert torch.equal(*found)
+        remote.sync()
+        assert_same_grads(module, plain)
+        with pytest.raises(sl.SplitlabError, match="create_graph"):
+            torch.autograd.grad(remote(x).sum(), x, create_graph=True)
+        with pytest.raises(sl.SplitlabError, match="no optimizer"):
+            remote.update()
+
+
+def count_graphs():
+    return sum(len(thing.graphs) for thing in gc.get_objects() if type(thing).__name__ == "HostedStage")
+
+
+def test_dropping_an_output_frees_its_graph_on_the_worker(worker):
+    with sl.place(mlp(), worker) as remote:
+        outputs = [remote(batch()[0]) for _ in range(3)]
+        with torch.no_grad():
+            assert not remote(batch()[0]).requires_grad
+        assert worker.run(count_graphs) == 3
+        outputs[0].sum().backward()
+        del outputs[1]
+        assert worker.run(count_graphs) == 1
+
+
+def test_a_model_that_holds_one_saves_loads_and_switches_mode_as_usual(worker):
+    x = batch()[0]
+    with sl.place(mlp(nn.Dropout()), worker, optimizer=adam) as remote:
+        model, plain = nn.Sequential(nn.Linear(6, 6), remote), nn.Sequential(nn.Linear(6, 6), mlp(nn.Dropout()))
+        model(x).sum().backward()
+        remote.update()
+        saved = copy.deepcopy(model.state_dict())
+        plain.load_state_dict(saved)
+        model(x).sum().backward()
+        remote.update()
+        model.load_state_dict(saved)
+        assert torch.equal(model.eval()(x), plain.eval()(x))
+        assert len(list(model.parameters())) == 2
+
+
+def test_training_resumes_with_its_optimizer(worker):
+    def step(remote):
+        remote(x).square().sum().backward()
+        remote.update()
+
+    first, second, x = mlp(), mlp(), batch()[0]
+    with sl.place(first, worker, optimizer=adam) as one, sl.place(second, worker, optimizer=adam) as other:
+        step(one)
+        other.load_training_state(one.training_state())
+        step(one)
+        step(other)
+    assert_same_state(second, first)

@@ -1,0 +1,210 @@
+"""A worker has copies of the user's objects. Whatever changes on one side acts as in one process, or is refused."""
+
+import threading
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+from torch.nn.utils import parametrizations, prune
+
+import splitlab as sl
+from tests.oracle import assert_same_grads, assert_same_state
+from tests.split.training import Plain, batch, mlp, split_of, train_both
+
+SETTINGS = {"gain": 1.0}
+
+
+class Gain(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.factor, self.mask = 1.0, torch.ones(8)
+
+    def forward(self, x):
+        return x * self.factor * self.mask * SETTINGS["gain"]
+
+
+class Remembering(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.calls, self.hidden, self.sizes = 0, None, []
+        self.register_buffer("average", torch.zeros(8))
+
+    def forward(self, x):
+        self.calls += 1
+        self.sizes.append(len(x))
+        self.average = 0.9 * self.average + 0.1 * x.detach().mean(0)
+        out = x / self.calls - self.average + (0 if self.hidden is None else self.hidden)
+        self.hidden = x.detach()
+        return out
+
+
+def test_values_that_the_user_changes_reach_the_worker(worker, monkeypatch):
+    smoothing = 0.0
+
+    def loss(out, y):
+        return F.cross_entropy(out, y, label_smoothing=smoothing)
+
+    model = mlp(Gain())
+    plain = Plain(model, loss)
+    with split_of(model, "cpu", worker, loss=loss) as split:
+        train_both(split, plain, 1)
+        model[3].factor = plain.model[3].factor = 0.5
+        train_both(split, plain, 1)
+        model[3].mask[0] = plain.model[3].mask[0] = 0
+        train_both(split, plain, 1)
+        monkeypatch.setitem(SETTINGS, "gain", 3.0)
+        train_both(split, plain, 1)
+        smoothing = 0.3
+        train_both(split, plain, 1)
+    assert_same_state(model, plain.model)
+
+
+def test_what_forward_changes_on_the_worker_reaches_the_model(worker):
+    model = mlp(Remembering())
+    plain = Plain(model)
+    with split_of(model, "cpu", worker) as split:
+        for _ in range(2):
+            train_both(split, plain)
+            model[3].hidden = plain.model[3].hidden = None
+    assert (model[3].calls, model[3].sizes) == (6, [8] * 6)
+    assert_same_state(model, plain.model)
+
+
+@pytest.mark.parametrize("microbatches", [1, 2])
+def test_a_loss_that_logs_runs_at_home(worker, microbatches):
+    seen = []
+
+    def loss(out, y):
+        seen.append(len(out))
+        return F.cross_entropy(out, y)
+
+    model = mlp()
+    with split_of(model, "cpu", worker, loss=loss, microbatches=microbatches) as split:
+        train_both(split, Plain(model))
+    assert seen == [8, 8, 8]
+
+
+def test_a_loss_with_a_parameter_of_its_own_or_a_lock(worker):
+    temperature, lock = torch.tensor(2.0, requires_grad=True), threading.Lock()
+    for loss in (lambda out, y: F.cross_entropy(out / temperature, y), lambda out, y: lock and out.sum() * temperature):
+        model, (x, y) = mlp(), batch()
+        temperature.grad = None
+        with split_of(model, "cpu", worker, loss=loss) as split:
+            split.backward(x, y)
+        assert temperature.grad == torch.autograd.grad(loss(model(x), y), temperature)[0]
+
+
+def test_a_penalty_on_all_the_weights(worker):
+    def penalized(model):
+        return lambda out, y: F.cross_entropy(out, y) + 0.1 * sum(p.square().sum() for p in model.parameters())
+
+    model = mlp()
+    plain = Plain(model)
+    plain.loss = penalized(plain.model)
+    with split_of(model, "cpu", worker, loss=penalized(model)) as split:
+        train_both(split, plain, 5)
+    assert_same_state(model, plain.model, 1e-6)
+
+
+def test_a_loss_on_features_that_a_local_hook_kept(worker):
+    model, kept = mlp(), {}
+    model[0].register_forward_hook(lambda _, __, out: kept.update(h=out))
+
+    def loss(out, y):
+        return F.cross_entropy(out, y) + kept["h"].square().mean()
+
+    with split_of(model, "cpu", worker, loss=loss) as split:
+        train_both(split, Plain(model, loss))
+
+
+def test_hooks_that_only_compute_run_on_the_worker(worker):
+    model = mlp()
+    plain, (x, y) = Plain(model), batch()
+    for each in (model, plain.model):
+        each[2].register_forward_hook(lambda _, __, out: out * 2)
+        each[4].weight.register_hook(lambda grad: grad.triu())
+    with split_of(model, "cpu", worker) as split:
+        assert split.backward(x, y) == plain.backward(x, y)
+        split.sync()
+        assert_same_grads(model, plain.model)
+
+
+def test_a_hook_that_fills_a_list_is_refused_on_a_worker(worker):
+    model, kept = mlp(), []
+    model[2].register_forward_hook(lambda _, __, out: kept.append(out))
+    with split_of(model, "cpu", worker) as split, pytest.raises(sl.SplitlabError, match="hook '<lambda>' on '2'"):
+        split.step(*batch())
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        parametrizations.weight_norm,
+        parametrizations.spectral_norm,
+        nn.utils.spectral_norm,
+        lambda layer: prune.l1_unstructured(layer, "weight", 0.5),
+    ],
+)
+def test_reparametrized_layers(worker, wrap):
+    def build():
+        torch.manual_seed(0)
+        return mlp(wrap(nn.Linear(8, 8)))
+
+    model, plain = build(), Plain(mlp())
+    plain.model = build()
+    plain.optimizer = torch.optim.SGD(plain.model.parameters(), lr=0.1, momentum=0.9)
+    with split_of(model, "cpu", worker) as split:
+        train_both(split, plain)
+    assert_same_state(model, plain.model)
+
+
+def test_gradients_that_could_not_cross_are_refused(worker):
+    class Keeps(nn.Module):
+        def forward(self, x):
+            self.penalty = x.square().mean()
+            return x
+
+    model = mlp(Gain())
+    model[3].mask.requires_grad_()
+    with split_of(model, "cpu", worker) as split, pytest.raises(sl.SplitlabError, match=r"shape \(8,\) that needs a"):
+        split.step(*batch())
+    model = mlp(Keeps())
+    split = split_of(model, "cpu", worker, loss=lambda out, y: out.sum() + model[3].penalty)
+    with split, pytest.raises(sl.SplitlabError, match="an attribute that a layer on a worker set"):
+        split.step(*batch())
+
+
+def test_a_buffer_that_changes_on_both_sides_is_refused(worker):
+    norm = nn.BatchNorm1d(6)
+    with split_of(nn.Sequential(norm, nn.Linear(6, 6), norm), "cpu", worker) as split:
+        assert split.eval()(batch()[0]).shape == (8, 6)
+        with pytest.raises(sl.SplitlabError, match="used on both sides"):
+            split.train().step(*batch())
+
+
+def test_weights_that_are_edited_after_sync_reach_the_worker(worker):
+    model = mlp()
+    plain = Plain(model)
+    with split_of(model, "cpu", worker, snapshot_share=0) as split:
+        train_both(split, plain)
+        split.sync()
+        for each in (model, plain.model):
+            nn.init.eye_(each[2].weight)
+        train_both(split, plain)
+        nn.init.zeros_(model[2].weight)
+        with pytest.raises(sl.SplitlabError, match=r"2\.weight were changed here while a worker held newer"):
+            split.step(*batch())
+        train_both(split, plain)
+    assert_same_state(model, plain.model)
+
+
+def test_a_replaced_layer_is_refused_and_nothing_is_lost(worker):
+    model = mlp()
+    plain = Plain(model)
+    with split_of(model, "cpu", worker) as split:
+        train_both(split, plain)
+        model[4] = nn.Linear(8, 3)
+        with pytest.raises(sl.SplitlabError, match="were replaced"):
+            split.step(*batch())
+    assert_same_state(model[:4], plain.model[:4])

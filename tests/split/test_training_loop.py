@@ -1,0 +1,165 @@
+"""What a real training loop does besides stepping."""
+
+import functools
+import io
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+from torch.optim import lr_scheduler
+
+from tests.oracle import assert_same_state
+from tests.split.training import Plain, adam, batch, mlp, split_of, train_both
+
+one_cycle = functools.partial(lr_scheduler.OneCycleLR, max_lr=0.05, total_steps=20)
+
+
+def grouped(named):
+    groups = [{"params": [pair for pair in named if pair[0].endswith(kind)]} for kind in ("weight", "bias")]
+    return torch.optim.AdamW([groups[0], groups[1] | {"weight_decay": 0.0}], lr=0.01, weight_decay=0.1)
+
+
+def test_accumulation_clipping_groups_and_a_scheduler(worker):
+    model = mlp()
+    plain = Plain(model, optimizer=grouped)
+    schedule = one_cycle(plain.optimizer)
+    with split_of(model, "cpu", worker, optimizer=grouped, scheduler=one_cycle) as split:
+        for _ in range(5):
+            for x, y in (batch(), batch(3), batch()):
+                assert split.backward(x, y, scale=1 / 3) == plain.backward(x, y, scale=1 / 3)
+            norm = nn.utils.clip_grad_norm_(plain.model.parameters(), 0.05)
+            assert split.clip_grad_norm_(0.05) == norm > 0.05
+            split.update()
+            plain.update()
+            schedule.step()
+        assert split.learning_rates() == [schedule.get_last_lr()] * 2
+    assert_same_state(model, plain.model)
+
+
+def test_schedulers_that_are_stepped_by_hand(worker):
+    plateau = functools.partial(lr_scheduler.ReduceLROnPlateau, patience=0)
+    with split_of(mlp(), "cpu", worker, scheduler=plateau) as split:
+        for metric in (1.0, 2.0):
+            split.step(*batch())
+            split.step_scheduler(metric)
+        assert split.learning_rates() == [[pytest.approx(0.01)]] * 2
+    halving = functools.partial(lr_scheduler.ExponentialLR, gamma=0.5)
+    with split_of(mlp(), "cpu", worker, scheduler=halving, auto_schedule=False) as split:
+        split.step(*batch())
+        split.step_scheduler()
+        assert split.learning_rates() == [[0.05]] * 2
+
+
+@pytest.mark.parametrize("layer", [0, 2, 4])
+def test_layers_are_frozen_and_thawed_midway(worker, layer):
+    model = mlp()
+    plain = Plain(model)
+    with split_of(model, "cpu", worker) as split:
+        for trainable in (False, True, False):
+            for each in (model, plain.model):
+                each[layer].requires_grad_(trainable)
+            train_both(split, plain)
+    assert_same_state(model, plain.model)
+
+
+def test_an_optimizer_may_leave_out_a_whole_stage(worker):
+    def trainable(named):
+        return torch.optim.SGD([p for _, p in named if p.requires_grad], lr=0.1)
+
+    model = mlp()
+    model[2:].requires_grad_(False)
+    plain = Plain(model, optimizer=trainable)
+    with split_of(model, "cpu", worker, optimizer=trainable) as split:
+        train_both(split, plain)
+    assert_same_state(model, plain.model)
+
+
+def test_autocast_reaches_the_worker(worker):
+    model = mlp()
+    plain = Plain(model)
+    with split_of(model, "cpu", worker) as split:
+        data = [batch() for _ in range(3)]
+        with torch.autocast("cpu", torch.bfloat16):
+            for x, y in data:
+                split.step(x, y)
+            assert split(x).dtype == torch.bfloat16
+    for x, y in data:
+        with torch.autocast("cpu", torch.bfloat16):
+            loss = plain.loss(plain.model(x), y)
+        loss.backward()
+        plain.update()
+    assert_same_state(model, plain.model)
+
+
+def test_sparse_gradients_and_a_recurrent_layer(worker):
+    class Last(nn.Module):
+        def forward(self, pair):
+            return pair[0][:, -1]
+
+    model = nn.Sequential(nn.Embedding(9, 4, sparse=True), nn.LSTM(4, 3, batch_first=True), Last())
+    sgd = functools.partial(torch.optim.SGD, lr=0.5)
+    plain = Plain(model, optimizer=sgd)
+    with split_of(model, worker, "cpu", optimizer=sgd) as split:
+        for trainer in (split, plain) * 2:
+            torch.manual_seed(0)
+            for _ in range(2):
+                trainer.backward(torch.randint(9, (4, 5)), torch.randint(3, (4,)))
+            trainer.update()
+    assert_same_state(model, plain.model, 1e-6)
+
+
+@pytest.mark.parametrize("at", ["1", "3"])
+def test_a_saved_run_resumes_identically_at_any_cut(worker, at):
+    options = {"optimizer": grouped, "scheduler": one_cycle}
+    model, resumed, data, file = (
+        mlp(nn.BatchNorm1d(8)),
+        mlp(nn.BatchNorm1d(8)),
+        [batch() for _ in range(6)],
+        io.BytesIO(),
+    )
+    with split_of(model, "cpu", worker, **options) as split:
+        for step, (x, y) in enumerate(data):
+            if step == 3:
+                state = split.state_dict()
+            split.step(x, y)
+    torch.save(state, file)
+    file.seek(0)
+    with split_of(resumed, worker, "cpu", at=at, **options) as split:
+        split.load_state_dict(torch.load(file, weights_only=True))
+        for x, y in data[3:]:
+            split.step(x, y)
+        assert split.steps == 6
+    assert_same_state(resumed, model)
+
+
+def test_a_state_of_format_1_opens(worker):
+    stored = torch.load(Path(__file__).with_name("split_format_1.pt"), weights_only=True)
+    model = mlp()
+    with split_of(model, "cpu", worker, optimizer=adam, scheduler=one_cycle) as split:
+        split.load_state_dict(stored["state"])
+        split.step(*stored["next batch"])
+        assert split.steps == 4
+    torch.testing.assert_close(model.state_dict(), stored["after it"])
+
+
+def test_a_state_that_does_not_fit_changes_nothing():
+    model = mlp()
+    untouched = Plain(model).model
+    with split_of(mlp(nn.Linear(8, 8)), "cpu", "cpu") as other, split_of(model, "cpu", "cpu") as split:
+        with pytest.raises(ValueError, match="of another model"):
+            split.load_state_dict(other.state_dict())
+        with pytest.raises(ValueError, match="no 'format' entry"):
+            split.load_state_dict(model.state_dict())
+        with pytest.raises(ValueError, match="Upgrade splitlab"):
+            split.load_state_dict(split.state_dict() | {"version": 99})
+    assert_same_state(model, untouched)
+
+
+def test_a_state_of_another_optimizer_is_refused():
+    with split_of(mlp(), "cpu", "cpu") as first:
+        first.step(*batch())
+    with split_of(mlp(), "cpu", "cpu", optimizer=adam) as split:
+        split.load_state_dict(first.state_dict())
+        with pytest.raises(ValueError, match="of SGD, doesn't fit this Adam"):
+            split.step(*batch())
