@@ -3,6 +3,8 @@
 import copy
 import gc
 import pickle
+import subprocess
+import sys
 import weakref
 
 import pytest
@@ -279,3 +281,26 @@ def test_a_tensor_with_no_graph_gets_a_reason(tensor, model, reason):
 def test_bad_arguments(call, error, message):
     with pytest.raises(error, match=message):
         call(leaf(2).sum())
+
+
+def test_a_very_deep_graph_can_be_freed_after_a_look():
+    script = """
+import threading, weakref, torch, splitlab as sl
+
+def run():
+    w = h = torch.ones(1, requires_grad=True)
+    leaf = weakref.ref(w)
+    for step in range(20_000):
+        h = h.tanh() * h
+        if step == 15_000:
+            middle = h
+    sl.graph(h)
+    h.backward()
+    del w, h, middle
+    print(leaf())
+
+threading.stack_size(1 << 20)  # A small stack overflows at a depth that is quick to build.
+threading.Thread(target=run).start()
+"""
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=120)
+    assert (result.returncode, result.stdout, result.stderr) == (0, "None\n", "")

@@ -82,8 +82,10 @@ def test_names_stay_text(name, tmp_path):
 
 def test_dot_keeps_repetitions_as_clusters():
     model = nn.Sequential(*(nn.Linear(2, 2) for _ in range(40)))
-    (cluster,) = pygraphviz.AGraph(string=sl.graph(model(torch.ones(1, 2)), model).to_dot()).subgraphs()
-    assert "block x40" in cluster.to_string()
+    parsed = pygraphviz.AGraph(string=sl.graph(model(torch.ones(1, 2)), model).to_dot())
+    drawn = parsed.draw(format="svg", prog="dot")
+    assert drawn.count(b'class="cluster"') == 1
+    assert "block x40" in words(drawn)
 
 
 def test_the_device_shows_only_where_it_varies(device):

@@ -1,0 +1,45 @@
+"""Keep a very deep graph safe to free after Python has looked at it.
+
+From torch 2.13 on, a node that has had a Python object is freed by recursion, so dropping a walked graph tens of
+thousands of nodes deep crashes the process. A node that holds its inputs in a ``_Later`` hands them to a loop.
+"""
+
+import threading
+from collections.abc import Sequence
+
+from torch.autograd.graph import Node
+
+_SAFE_DEPTH = 500
+_KEY = "splitlab.inputs"
+
+
+class _Later:
+    thread = threading.local()
+
+    def __init__(self, inputs: object) -> None:
+        self.inputs = inputs
+
+    def __del__(self) -> None:
+        queue = vars(self.thread).setdefault("queue", [])
+        queue.append(vars(self).pop("inputs"))
+        if not getattr(self.thread, "draining", False):
+            self.thread.draining = True
+            try:
+                while queue:
+                    queue.pop()
+            finally:
+                self.thread.draining = False
+
+
+def make_safe_to_free(order: Sequence[Node]) -> None:
+    """Break every long path through ``order``, which lists each node after those that feed it."""
+    if len(order) <= _SAFE_DEPTH:
+        return
+    depths: dict[Node | None, int] = {}
+    for node in order:
+        # The longest unbroken path that ends here.
+        depth = 1 + max([depths.get(source, 0) for source, _ in node.next_functions], default=0)
+        if depth == _SAFE_DEPTH:
+            # The node holds its inputs anyway, so nothing lives any longer for this.
+            node.metadata[_KEY] = _Later(node.next_functions)  # type: ignore[index]
+        depths[node] = depth % _SAFE_DEPTH
