@@ -8,10 +8,12 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-PARAMETERS, BUFFERS, CHILDREN = "_parameters", "_buffers", "_modules"
+from . import modules
+
+PARAMETERS, BUFFERS = "_parameters", "_buffers"
 HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 _OVERRIDE = "_compiled_call_impl"
-BOOKKEEPING = frozenset({*vars(nn.Module()), _OVERRIDE}) - {"training"}
+BOOKKEEPING = modules.BOOKKEEPING - {"training"} | {_OVERRIDE}
 
 
 def slots_of(module: nn.Module) -> dict[str, Any]:
@@ -47,6 +49,12 @@ def memory_of(tensor: Tensor) -> int:
         return id(tensor)
 
 
+def set_version(tensor: Tensor, version: int) -> None:
+    """Only for a tensor that again has the values that it had at ``version``."""
+    if not tensor.is_inference():
+        torch._C._autograd._unsafe_set_version_counter((tensor,), (version,))
+
+
 def become(stand_in: Tensor, real: Tensor) -> None:
     """Turn ``stand_in`` into ``real``, history included, for everybody who holds it. ``real`` is used up."""
     torch._C._swap_tensor_impl(stand_in, real)
@@ -61,15 +69,15 @@ def leave(mode: TorchFunctionMode) -> bool:
 
 
 @contextmanager
-def intercepted(modules: dict[str, nn.Module], handler: Callable[..., Any]) -> Iterator[None]:
-    """Send each call of ``modules``, hooks and all, to ``handler(name, call, args, kwargs)``."""
+def intercepted(named: dict[str, nn.Module], handler: Callable[..., Any]) -> Iterator[None]:
+    """Send each call of the ``named`` modules, hooks and all, to ``handler(name, call, args, kwargs)``."""
 
     def detour(name: str, call: Callable[..., Any]) -> Callable[..., Any]:
         return lambda *args, **kwargs: handler(name, call, args, kwargs)
 
-    before = [(vars(module), vars(module).get(_OVERRIDE)) for module in modules.values()]
+    before = [(vars(module), vars(module).get(_OVERRIDE)) for module in named.values()]
     try:
-        for name, module in modules.items():
+        for name, module in named.items():
             vars(module)[_OVERRIDE] = detour(name, module._call_impl)
         yield
     finally:

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from ...core.boundary import overlapping
-from ...core.errors import SplitlabError
 from ...core.internals.tensors import version_of
+from .names import CannotCut
 
 WRITTEN_ALIAS = (
     "a tensor that crosses is changed in place after the cut, and shares its memory with another tensor, which would "
@@ -22,4 +22,4 @@ def aliased(tensors: Sequence[Tensor], earlier: Sequence[Tensor]) -> list[int]:
 
 def check_unwritten(copies: Sequence[Tensor], cut: str | None) -> None:
     if any(map(version_of, copies)):
-        raise SplitlabError(f"can't cut after {cut!r}: {WRITTEN_ALIAS}.")
+        raise CannotCut([str(cut)], WRITTEN_ALIAS)

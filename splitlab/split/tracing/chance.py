@@ -1,65 +1,55 @@
 """The random streams that a forward pass may draw from."""
 
 import base64
-import random
 import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import numpy as np
 import torch
 
-Streams = tuple[tuple[Any, ...], tuple[Any, ...]]
+from ..engine.ambient import Streams, read_streams, write_streams
 
 
-def python_streams() -> Streams:
-    """The states of ``random`` and of numpy's global generator, in a form that ``==`` compares."""
-    _, words, *rest = np.random.get_state()
-    return random.getstate(), (words.tobytes(), *rest)  # type: ignore[attr-defined]
+def python_streams(streams: Streams | None = None) -> Streams:
+    """Those that a replay draws from again: the ones of ``random`` and of NumPy."""
+    streams = streams or read_streams()
+    return {name: streams[name] for name in ("random", "numpy")}
 
 
-def set_python_streams(streams: Streams) -> None:
-    python, (words, *rest) = streams
-    random.setstate(python)
-    np.random.set_state(("MT19937", np.frombuffer(words, np.uint32), *rest))
+def as_json(streams: Streams) -> dict[str, list[Any]]:
+    def spell(field: Any) -> Any:
+        return [base64.b64encode(field).decode()] if isinstance(field, bytes) else field
+
+    return {name: list(map(spell, state)) for name, state in streams.items()}
 
 
-def as_json(streams: Streams) -> list[Any]:
-    (version, numbers, gauss), (words, *rest) = streams
-    packed = (np.array(numbers, np.uint32).tobytes(), words)
-    return [*(base64.b64encode(data).decode() for data in packed), version, gauss, *rest]
+def from_json(note: dict[str, list[Any]]) -> Streams:
+    def read(field: Any) -> Any:
+        return base64.b64decode(field[0]) if isinstance(field, list) else field
 
-
-def from_json(note: list[Any]) -> Streams:
-    numbers, words, version, gauss, *rest = note
-    python = tuple(np.frombuffer(base64.b64decode(numbers), np.uint32).tolist())
-    return (version, python, gauss), (base64.b64decode(words), *rest)
+    return {name: tuple(map(read, state)) for name, state in note.items()}
 
 
 def digest(streams: Streams) -> int:
     return zlib.crc32(repr(as_json(streams)).encode())
 
 
-def torch_streams(devices: Iterable[torch.device]) -> dict[torch.device, torch.Tensor]:
-    others = {device for device in devices if device.type not in ("cpu", "meta")}
-    states = {device: torch.get_device_module(device).get_rng_state(device) for device in others}
-    return {torch.device("cpu"): torch.get_rng_state(), **states}
+def all_streams(devices: Iterable[torch.device]) -> Streams:
+    gpus = {device for device in devices if device.type == "cuda"}
+    return read_streams() | {"gpus": {gpu: torch.cuda.get_rng_state(gpu).numpy().tobytes() for gpu in gpus}}
 
 
-def set_torch_streams(states: dict[torch.device, torch.Tensor]) -> None:
-    for device, state in states.items():
-        if device.type == "cpu":
-            torch.set_rng_state(state)
-        else:
-            torch.get_device_module(device).set_rng_state(state, device)
+def set_all_streams(streams: Streams) -> None:
+    write_streams(streams)
+    for gpu, state in streams["gpus"].items():
+        torch.cuda.set_rng_state(torch.frombuffer(bytearray(state), dtype=torch.uint8), gpu)
 
 
 @contextmanager
 def streams_kept(devices: Iterable[torch.device]) -> Iterator[None]:
-    python, native = python_streams(), torch_streams(devices)
+    streams = all_streams(devices)
     try:
         yield
     finally:
-        set_python_streams(python)
-        set_torch_streams(native)
+        set_all_streams(streams)

@@ -4,8 +4,17 @@ from collections.abc import Iterable, Sequence
 
 from torch import nn
 
-from ...core.errors import did_you_mean
+from ...core.errors import SplitlabError, did_you_mean
 from ...core.text import listing
+
+
+class CannotCut(SplitlabError):
+    def __init__(self, cuts: Sequence[str], reason: str, way_out: str = "") -> None:
+        super().__init__(f"can't cut after {', '.join(map(repr, cuts))}: {reason}.{way_out}")
+        self.reason = reason
+
+    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
+        return SplitlabError, self.args
 
 
 def check_model(model: object) -> None:

@@ -33,21 +33,30 @@ class Partition:
         They are the same objects for as long as they are valid. One of them gains parameters when a path through
         the model turns up that needs them there.
         """
-        if self.chain is not None and not self.chain.current():
-            self.chain = Chain.of(self.model, cut_names(self.model, self.cuts))
+        stages = self.current()
         if self.chain is not None:
-            return list(self.chain.stages)
+            return stages
         whole, guard = self.whole, self._guard
         with whole.lock:
             key, sizes = guard.situation(args, kwargs, whole.plan.assigned)
             if not guard.covers(key, sizes) or guard.layout != self._layout:
-                whole.plan = updated(whole.plan, self.model, args, kwargs, familiar=key in guard.ranges)
+                self.follow(updated(whole.plan, self.model, args, kwargs, familiar=key in guard.ranges))
                 guard.add(*guard.situation(args, kwargs, whole.plan.assigned))
-                for index in range(len(whole.stages), self.count):
-                    Stage(whole, index)
-                whole.arrange()
                 self._layout = guard.layout
         return list(whole.stages)
+
+    def current(self) -> list[nn.Module]:
+        """The stages for the inputs seen so far."""
+        if self.chain is not None and not self.chain.current():
+            self.chain = Chain.of(self.model, cut_names(self.model, self.cuts))
+        return list((self.chain or self.whole).stages)
+
+    def follow(self, plan: Plan) -> None:
+        """Take ``plan`` for the stages. It may come from a partition of the same model in another process."""
+        self.whole.plan = plan
+        for index in range(len(self.whole.stages), self.count):
+            Stage(self.whole, index)
+        self.whole.arrange()
 
     def prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """For a first stage that is called directly, perhaps on an input that the later ones couldn't take."""

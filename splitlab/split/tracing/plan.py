@@ -1,48 +1,56 @@
 """What the stages of one model need to know. Each survey only adds to it, so a path once seen stays possible."""
 
 import bisect
-import dataclasses
 from collections.abc import Iterable
+from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any
 
 from torch import nn
 
-from ...core.errors import SplitlabError
 from ...core.internals.calls import has_hooks, slots_of
-from .names import nothing_after, offer, out_of_order
+from .names import CannotCut, nothing_after, offer, out_of_order
 from .places import crossing, enclosing, final_call, obstacle, possible
 from .survey import Call, Survey
 from .watcher import dotted, part, tensors_of
 
 
-def _new(kind: type) -> Any:
-    return dataclasses.field(default_factory=kind)
-
-
-@dataclasses.dataclass
+@dataclass
 class Cut:
+    """``needed`` names the tensors that cross, ``variables`` the local variables that hold them, and ``described``
+    those of which only shape and dtype cross. The ``usual`` notes go without saying when one bare tensor crosses."""
+
     name: str
     module: str = ""  # The module whose return is the cut.
-    needed: set[str] = _new(set)  # Names of the tensors that cross,
-    variables: set[str] = _new(set)  # and of the local variables that hold them.
-    described: set[str] = _new(set)  # Names of the tensors whose shape and dtype cross.
-    usual: str | None = None  # The notes that go without saying when one bare tensor crosses.
+    needed: set[str] = field(default_factory=set)
+    variables: set[str] = field(default_factory=set)
+    described: set[str] = field(default_factory=set)
+    usual: str | None = None
 
 
-@dataclasses.dataclass
+@dataclass
 class Plan:
     cuts: list[Cut]
-    opened: set[str] = _new(set)  # Modules whose Python a replay runs. It skips the other calls.
-    visible: set[str] = _new(set)  # Modules that an opened one may call.
-    known: set[str] = _new(set)  # Names of the tensors that a survey has seen before the last cut.
-    objects: list[Any] = _new(list)  # Classes and functions that notes refer to by number.
-    assigned: set[tuple[str, str]] = _new(set)  # The attributes that forward sets, by module and name.
-    slots: dict[tuple[str, str], int] = _new(dict)  # Those of opened modules, with the first stage that does.
-    runs: dict[str, set[int]] = _new(dict)  # The stages in which a module runs,
-    uses: dict[str, set[int]] = _new(dict)  # and those that use a tensor of the model.
-    effects: bool = False  # Whether a replay changes Python objects, and has to be undone.
-    tied_down: str | None = None  # Why the stages work only on the model itself, and not on copies.
+    opened: set[str] = field(default_factory=set)
+    """The modules whose Python a replay runs. It skips the other calls."""
+    visible: set[str] = field(default_factory=set)
+    """The modules that an opened one may call."""
+    known: set[str] = field(default_factory=set)
+    """The tensors that a survey has seen before the last cut."""
+    objects: list[Any] = field(default_factory=list)
+    """The classes and functions that notes refer to by number."""
+    assigned: set[tuple[str, str]] = field(default_factory=set)
+    """The attributes that forward sets, by module and name."""
+    slots: dict[tuple[str, str], int] = field(default_factory=dict)
+    """Those of opened modules, each with the first stage that sets it."""
+    runs: dict[str, set[int]] = field(default_factory=dict)
+    """The stages in which each module runs."""
+    uses: dict[str, set[int]] = field(default_factory=dict)
+    """The stages that use each of the model's own tensors."""
+    shared_state: set[str] = field(default_factory=set)
+    """The attributes that one stage sets, and another may read in the next pass."""
+    effects: bool = False
+    """Whether a replay may change Python objects, and so has to be undone."""
 
     def size(self) -> int:
         """A number that grows whenever the plan does."""
@@ -57,7 +65,7 @@ class Plan:
             call = final_call(survey, cut.name)
             reason = obstacle(survey, call, crossing(survey, call.end) if call else [])
             if call is None or reason:
-                raise SplitlabError(f"can't cut after {cut.name!r}: {reason}.{offer(possible(survey), cut.name)}")
+                raise CannotCut([cut.name], str(reason), offer(possible(survey), cut.name))
             if call.end == survey.end:
                 raise nothing_after(cut.name, possible(survey))
             calls.append(call)
@@ -77,6 +85,7 @@ class Plan:
         self.visible |= {call.name for call in (*stops, *early) if call.parent and call.parent.name in self.opened}
         self.visible |= {name for name in self._uncalled(survey) if name not in self.runs}
         self.objects += [new for new in survey.objects if all(new is not old for old in self.objects)]
+        self.effects |= survey.has_effects
         self.effects |= any(has_hooks(survey.modules[name]) for name in self.opened if name in survey.modules)
 
         def names(value: Any, time: float) -> set[str]:
@@ -104,21 +113,15 @@ class Plan:
         self.assigned |= survey.assigned.keys()
         for (name, key), assigned in survey.assigned.items():
             if name in self.opened:
-                self._learn_slot(survey, name, key, {stage(time) for time in assigned}, times)
-        for name in survey.overwritten:
-            if len(self.uses.get(name, ())) > 1:
-                self.tied_down = f"forward changes {name!r}, which more than one stage uses"
-
-    def _learn_slot(self, survey: Survey, name: str, key: str, stages: set[int], times: list[float]) -> None:
-        """An attribute that forward assigns is one more input, of the first stage that assigns it."""
-        first = self.slots[name, key] = min(self.slots.get((name, key), len(times)), *stages)
-        site, readers = slot_site(name, key), self.uses.get(dotted(name, key), set())
-        for index, cut in enumerate(self.cuts[first:], first):
-            if any(reader > index for reader in readers):
-                cut.needed |= {part(site, position) for position in range(survey.held[dotted(name, key)])}
-        earliest = min(self.runs[name] | readers)
-        if max(stages) > earliest and (earliest in readers or (name, key) in survey.counters):
-            self.tied_down = f"forward assigns {dotted(name, key)!r} after a cut, and an earlier stage may read it"
+                stages = {stage(time) for time in assigned}
+                self.slots[name, key] = min(self.slots.get((name, key), len(times)), *stages)
+                if max(stages) > min(self.runs[name]):
+                    self.shared_state.add(dotted(name, key))
+        for (name, key), first in self.slots.items():
+            # Such an attribute is one more input, of the first stage that assigns it.
+            reader = max(map(stage, survey.uses.get(dotted(name, key), ())), default=0)
+            for cut in self.cuts[first:reader]:
+                cut.needed |= {part(slot_site(name, key), index) for index in range(survey.held[dotted(name, key)])}
 
     def _uncalled(self, survey: Survey) -> Iterable[str]:
         """Modules beside those that were called, which a branch may call another time."""

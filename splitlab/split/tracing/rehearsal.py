@@ -1,53 +1,40 @@
-"""Bringing a plan up to date: survey the model, then check that the stages do what the model did."""
+"""Bringing a plan up to date: survey the model, then check that the stages do what the model does."""
 
 import copy
+import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from ...core.errors import SplitlabError
 from ...core.internals.calls import has_backward_hooks, has_hooks
 from ...core.nest import map_tensors, tensors_in
-from . import chance
-from .names import offer
+from ..engine.ambient import Streams
+from .chance import all_streams, set_all_streams, streams_kept
+from .names import CannotCut, nearest_first, offer
 from .notes import encode
 from .places import possible
-from .plan import Plan, homes
+from .plan import Cut, Plan, homes
 from .run import Run
 from .sandbox import Sandbox
 from .survey import Survey
 
 _DRAWS = 8  # How many passes of a model that branches on chance are surveyed.
+_TRIED = 12  # How many other cuts are rehearsed for an error message.
 
 
-class Outcome(NamedTuple):
-    """What a forward pass gave and did."""
-
-    output: Any
-    streams: Any
-    effects: dict[int, Any]
-
-
-def surveyed(sandbox: Sandbox, cuts: list[str]) -> tuple[Survey, Outcome]:
+def surveyed(sandbox: Sandbox, cuts: list[str]) -> Survey:
     """This draws from the random streams."""
-    with sandbox.trial():
-        survey = Survey(sandbox, cuts)
-        outcome = _outcome(sandbox, survey.run())
-        if not sandbox.installed_hooks():
-            return survey, outcome
-        # A model that hooks itself on first use, as transformers does to collect hidden states, stays hooked.
-        sandbox.snapshot.undo(
-            {key: now for key, now in sandbox.snapshot.changes().items() if not _adds(sandbox, key, now)}
-        )
-        sandbox.take_snapshot()
-    with sandbox.trial():
-        survey = Survey(sandbox, cuts)
-        return survey, _outcome(sandbox, survey.run())
-
-
-def _adds(sandbox: Sandbox, key: int, now: Any) -> bool:
-    return isinstance(now, dict) and "training" in now and len(now) > len(sandbox.snapshot.contents[key])
+    start = all_streams(sandbox.devices)
+    for _ in range(2):
+        set_all_streams(start)
+        with sandbox.trial():
+            survey = Survey(sandbox, cuts)
+            survey.run()
+            if not sandbox.keep_new_hooks():
+                break
+    return survey
 
 
 def updated(plan: Plan, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], familiar: bool) -> Plan:
@@ -56,132 +43,133 @@ def updated(plan: Plan, model: nn.Module, args: tuple[Any, ...], kwargs: dict[st
     plan = _covering(plan, sandbox, familiar)
     if plan.slots and not familiar:
         # What one pass leaves in an attribute, such as a cached mask, the next may read.
-        with sandbox.streams_kept(), sandbox.trial():
-            args, kwargs = sandbox.inputs()
-            model(*args, **kwargs)
-            plan = _covering(plan, Sandbox(model, *sandbox.arguments), True)
+        with streams_kept(sandbox.devices), sandbox.trial():
+            Survey(sandbox).run()
+            plan = _covering(plan, Sandbox(model, args, kwargs), familiar=True)
     return plan
 
 
 def _covering(plan: Plan, sandbox: Sandbox, familiar: bool) -> Plan:
-    with sandbox.streams_kept():
+    with streams_kept(sandbox.devices):
         for _ in range(_DRAWS):
-            start = chance.python_streams(), chance.torch_streams(sandbox.devices)
-            survey, outcome = surveyed(sandbox, [cut.name for cut in plan.cuts])
-            with sandbox.streams_kept():
-                plan, familiar = _extended(plan, survey, outcome, start, familiar), True
+            start = all_streams(sandbox.devices)
+            survey = surveyed(sandbox, [cut.name for cut in plan.cuts])
+            with streams_kept(sandbox.devices):
+                plan, familiar = Rehearsal(survey, start).extend(plan, familiar), True
             if not survey.by_chance:
                 break
     return plan
 
 
-def _extended(plan: Plan, survey: Survey, outcome: Outcome, start: Any, familiar: bool) -> Plan:
-    """A replay skips as many modules as it can. If the stages then differ from the model, it skips fewer."""
-    busy = {name for name, _ in survey.assigned} | {name for name, m in survey.modules.items() if has_hooks(m)}
-    custom = {name for name, m in survey.modules.items() if not type(m).__module__.startswith("torch.nn.")}
-    problem = None
-    for also_open in (set(), busy, busy | custom):
-        draft = copy.deepcopy(plan, {id(known): known for known in plan.objects})
-        draft.learn(survey, also_open)
-        draft.effects |= bool(outcome.effects)
-        hooked = [
-            name for name in sorted(draft.opened & survey.modules.keys()) if has_backward_hooks(survey.modules[name])
-        ]
-        if hooked:
-            problem = problem or (
-                f"{hooked[0]!r} has a backward hook, and does more than return a result (a transformers block fills "
-                "the cache unless use_cache=False)"
-            )
-            break
-        failure = None if familiar and draft.size() == plan.size() else _rehearse(draft, survey, outcome, start)
-        if failure is None:
-            return draft
-        problem = problem or failure
-    names = [cut.name for cut in plan.cuts]
-    others = [name for name in _simpler(survey, plan, outcome, start) if name not in names]
-    raise SplitlabError(f"can't cut after {', '.join(map(repr, names))}: {problem}.{offer(others, names[0])}")
+class Outcome(NamedTuple):
+    """What a forward pass gave and did."""
+
+    outline: str
+    tensors: list[Tensor]
+    streams: Streams
+    effects: dict[int, str]
 
 
-def _simpler(survey: Survey, plan: Plan, outcome: Outcome, start: Any, limit: int = 8) -> list[str]:
-    """Some outer cuts that pass their rehearsal."""
-    working = []
-    for name in sorted(possible(survey), key=lambda name: name.count("."))[:limit]:
-        draft = Plan([type(plan.cuts[0])(name)], effects=bool(outcome.effects))
-        draft.learn(survey)
-        if _rehearse(draft, survey, outcome, start) is None:
-            working.append(name)
-    return working
+class Rehearsal:
+    """Passes from the same ``start`` as the survey's."""
 
+    def __init__(self, survey: Survey, start: Streams) -> None:
+        self.survey, self.sandbox, self.start = survey, survey.sandbox, start
+        self.expected: Outcome | None = None
 
-def _rehearse(plan: Plan, survey: Survey, expected: Outcome, start: Any) -> str | None:
-    """How the stages differ from the model, or None. It also finds the notes that go without saying."""
-    sandbox = survey.sandbox
+    def extend(self, plan: Plan, familiar: bool) -> Plan:
+        """A replay skips as many modules as it can. If the stages then differ from the model, it skips fewer."""
+        modules = self.sandbox.modules
+        busy = {name for name, _ in self.survey.assigned} | {name for name in modules if has_hooks(modules[name])}
+        custom = {name for name in modules if not type(modules[name]).__module__.startswith("torch.nn.")}
+        problem = None
+        for also_open in (set(), busy, busy | custom):
+            draft = copy.deepcopy(plan, {id(known): known for known in plan.objects})
+            draft.learn(self.survey, also_open)
+            failure = None if familiar and draft.size() == plan.size() else self.failure(draft)
+            if failure is None:
+                return draft
+            problem = problem or failure
+        names = [cut.name for cut in plan.cuts]
+        others = [name for name in nearest_first(possible(self.survey), "") if name not in names][:_TRIED]
+        raise CannotCut(names, str(problem), offer(filter(self._works, others)))
 
-    def perform(apart: bool | None) -> Outcome:
-        chance.set_python_streams(start[0])
-        chance.set_torch_streams(start[1])
-        with sandbox.trial():
-            args, kwargs = sandbox.inputs()
-            output = sandbox.model(*args, **kwargs) if apart is None else _staged(plan, sandbox, args, kwargs, apart)
-            return _outcome(sandbox, output)
+    def _works(self, name: str) -> bool:
+        plan = Plan([Cut(name)])
+        plan.learn(self.survey)
+        return self.failure(plan) is None
 
-    try:
+    def failure(self, plan: Plan) -> str | None:
+        """How the stages differ from the model, if they do. It also finds the notes that go without saying."""
+        for name, module in self.sandbox.modules.items():
+            if name in plan.opened and has_backward_hooks(module):
+                return (
+                    f"{name!r} has a backward hook, and does more than return a result (a transformers block fills "
+                    "the cache unless use_cache=False)"
+                )
+        # The survey itself is no measure, since some of torch's modules take another path while they are watched.
+        whole = self.expected = self.expected or self._perform(self._whole)
         # Apart, a stage sees none of the changes that the others make to Python objects, as in another process.
-        for apart in (False, True) if expected.effects else (False,):
-            outcome = perform(apart)
-            if (difference := _difference(outcome, expected, apart)) and _difference(outcome, perform(None), apart):
-                return difference
-    except Exception as error:
-        return (
-            str(error).partition(": ")[2].rstrip(".")
-            if "can't cut" in str(error)
-            else f"its stages raise {error!r:.300}"
-        )
-    return None
+        for apart in (False, True) if plan.effects else (False,):
+            try:
+                staged = self._perform(functools.partial(self._staged, plan, apart))
+            except Exception as error:
+                return error.reason if isinstance(error, CannotCut) else f"its stages raise {error!r:.200}"
+            if staged.outline != whole.outline or not all(map(_close, staged.tensors, whole.tensors)):
+                return self._other_result()
+            if staged.streams != whole.streams:
+                return "its stages leave the random generators in another state than the whole model does"
+            if not apart and staged.effects != whole.effects:
+                return (
+                    "its forward keeps a list, a counter or a generator outside of its local variables, which the "
+                    "stages leave in another state than the whole model does"
+                )
+        return None
+
+    def _other_result(self) -> str:
+        if any(getattr(module, "use_nested_tensor", False) for module in self.sandbox.modules.values()):
+            cause = "Without gradients, nn.TransformerEncoder drops padding in a way that can't be cut: build it with "
+            cause += "enable_nested_tensor=False"
+        else:
+            cause = "Its forward depends on state that a later stage can't see, or makes tensors out of torch's sight"
+        return f"its stages give another result than the whole model. {cause}"
+
+    def _perform(self, run: Callable[..., Any]) -> Outcome:
+        sandbox = self.sandbox
+        set_all_streams(self.start)
+        with sandbox.trial():
+            output = run(*sandbox.inputs())
+            effects = {key: _outline(contents) for key, contents in sandbox.snapshot.changes().items()}
+            tensors = [tensor.detach() for tensor in tensors_in(output)]
+            return Outcome(_outline(output), tensors, all_streams(sandbox.devices), effects)
+
+    def _whole(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        # On several devices the model runs only with a survey's help.
+        return Survey(self.sandbox).run() if len(self.sandbox.devices) > 1 else self.sandbox.model(*args, **kwargs)
+
+    def _staged(self, plan: Plan, apart: bool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        model = self.sandbox.model
+        modules = {name: module for name, module in self.sandbox.modules.items() if name in plan.visible}
+        value = Run(model, plan, modules, 0).first(*self._moved(plan, 0, (args, kwargs)))
+        for index, cut in enumerate(plan.cuts, 1):
+            if cut.usual is None and isinstance(value, tuple):
+                cut.usual = value[-1] if len(value) == 2 else ""
+            if apart:
+                self.sandbox.snapshot.restore()
+            value = Run(model, plan, modules, index).later(self._moved(plan, index, value))
+        return value
+
+    def _moved(self, plan: Plan, index: int, nest: Any) -> Any:
+        if len(self.sandbox.devices) == 1:
+            return nest
+        owners = homes(plan, self.sandbox.model)
+        device = next((p.device for name, p in self.sandbox.model.named_parameters() if owners[name] == {index}), None)
+        return map_tensors(lambda tensor: tensor.to(device), nest)
 
 
-def _staged(plan: Plan, sandbox: Sandbox, args: tuple[Any, ...], kwargs: dict[str, Any], apart: bool) -> Any:
-    modules = {name: sandbox.modules[name] for name in plan.visible if name in sandbox.modules}
-    value = Run(sandbox.model, plan, modules, 0).first(args, kwargs)
-    for index, cut in enumerate(plan.cuts, 1):
-        if cut.usual is None and isinstance(value, tuple):
-            cut.usual = value[-1] if len(value) == 2 else ""
-        if apart:
-            sandbox.snapshot.restore()
-        if len(sandbox.devices) > 1:
-            owners = homes(plan, sandbox.model)
-            device = next((p.device for name, p in sandbox.model.named_parameters() if owners[name] == {index}), None)
-            value = map_tensors(lambda tensor, device=device: tensor.to(device), value)  # type: ignore[misc]
-        value = Run(sandbox.model, plan, modules, index).later(value)
-    return value
-
-
-def _outcome(sandbox: Sandbox, output: Any) -> Outcome:
-    streams = chance.python_streams(), [state.tolist() for state in chance.torch_streams(sandbox.devices).values()]
-    effects = {key: _outline(contents) for key, contents in sandbox.snapshot.changes().items()}
-    return Outcome((_outline(output), [tensor.detach() for tensor in tensors_in(output)]), streams, effects)
-
-
-def _outline(nest: Any) -> Any:
+def _outline(nest: Any) -> str:
     """The structure and the plain values of a nest."""
     return repr(encode(nest, lambda tensor: "tensor", lambda known: 0))
-
-
-def _difference(actual: Outcome, expected: Outcome, apart: bool) -> str | None:
-    (outline, tensors), (wanted_outline, wanted) = actual.output, expected.output
-    if outline != wanted_outline or not all(map(_close, tensors, wanted)):
-        return (
-            "its stages give another result than the whole model. Its forward depends on state that a later stage "
-            "can't see, or makes tensors outside of torch's Python functions"
-        )
-    if actual.streams != expected.streams:
-        return "its stages leave the random generators in another state than the whole model does"
-    if not apart and actual.effects != expected.effects:
-        return (
-            "its forward keeps a list, a counter or a generator outside of its local variables, which the stages "
-            "leave in another state than the whole model does"
-        )
-    return None
 
 
 def _close(actual: Tensor, expected: Tensor) -> bool:

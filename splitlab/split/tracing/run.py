@@ -12,10 +12,12 @@ from torch import Tensor, nn
 from ...core.errors import SplitlabError
 from ...core.internals.calls import become, leave
 from ...core.nest import tensors_in
+from ..engine.ambient import write_streams
 from . import chance
 from .aliases import check_unwritten
 from .effects import Snapshot
 from .ghost import Ghost, Unforeseen, ghost, running
+from .names import CannotCut
 from .notes import NEW, Relative, decode
 from .plan import Plan, slot_site
 from .recorder import OPEN, RUN, UNSET, Recorder, Stop
@@ -56,7 +58,7 @@ class Run(Recorder):
         self.arrived = [tensor.clone() for tensor in tensors]
         self.reference = tensors[0] if tensors else None
         running.device = tensors[0].device if tensors else None
-        self.kept = chance.python_streams(), chance.torch_streams(tensor.device for tensor in tensors[:1])
+        self.kept = chance.all_streams(tensor.device for tensor in tensors[:1])
         if self.plan.effects:
             self.snapshot = Snapshot([self.model, *(m for name, m in self.modules.items() if name in self.plan.opened)])
         self.earlier = {"inputs": self.notes["inputs"], "segments": []}
@@ -68,7 +70,7 @@ class Run(Recorder):
         except Exception as error:
             if self.segment < self.index and not isinstance(error, Unforeseen):
                 reason = f"the code before the cut can't be replayed without its tensors ({error!r:.200})"
-                raise SplitlabError(f"can't cut after {cut.name!r}: {reason}.") from error
+                raise CannotCut([cut.name], reason) from error
             raise
         finally:
             if self.segment < self.index:
@@ -139,7 +141,7 @@ class Run(Recorder):
         segment = self.notes["segments"][self.segment]
         self.given, self.answers = segment["answers"], {}
         if "streams" in segment:
-            chance.set_python_streams(chance.from_json(segment["streams"]["start"]))
+            write_streams(chance.from_json(segment["streams"]["start"]))
         for (module, key), stage in self.plan.slots.items():
             if stage == self.segment:
                 attributes, site = vars(self.model.get_submodule(module)), slot_site(module, key)
@@ -190,6 +192,5 @@ class Run(Recorder):
         return self.start_recording(self.index) if self.index < len(self.plan.cuts) else None
 
     def _stop_replaying(self) -> None:
-        chance.set_python_streams(self.kept[0])
-        chance.set_torch_streams(self.kept[1])
+        chance.set_all_streams(self.kept)
         self.replayed = self.snapshot.changes() if self.snapshot is not None else None

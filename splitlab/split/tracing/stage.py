@@ -1,23 +1,18 @@
 """A stage of a model that isn't a plain chain, as a module that holds only what the stage uses."""
 
-import importlib
 import threading
-import types
-from collections import OrderedDict
 from collections.abc import Callable, Iterator, MutableMapping
-from contextvars import ContextVar
+from contextlib import contextmanager
 from typing import Any, Self
 
-from torch import Tensor, nn
+from torch import nn
 
-from ...core.errors import SplitlabError
-from ...core.internals.calls import BUFFERS, PARAMETERS, hook_tables, slots_of, unsaved_buffers
-from ...core.nest import children
-from ...link.pickling import pack, unpack
-from .ghost import Unforeseen, ghost
+from ...core.internals.calls import BUFFERS, PARAMETERS, slots_of, unsaved_buffers
+from .copies import MIRROR, Mirror, Share, unpickled
+from .ghost import Unforeseen
 from .plan import Plan, homes
 from .run import Run
-from .watcher import dotted, tensors_of
+from .watcher import dotted
 
 
 class Whole:
@@ -27,6 +22,7 @@ class Whole:
         self.model, self.plan = model, plan
         self.lock = threading.RLock()  # A run changes the model's modules for as long as it lasts.
         self.stages: list[Stage] = []
+        self.abroad = False  # Whether this is a copy that came by pickle.
         self.prepare: Callable[[tuple[Any, ...], dict[str, Any]], object] | None = None
         self.forget: Callable[[], None] = lambda: None
 
@@ -112,17 +108,17 @@ class Stage(Part):
         with whole.lock:
             if index == 0 and whole.prepare is not None:
                 whole.prepare(args, kwargs)
-            flipped = [] if self.training == whole.model.training else _modules(self, alone=False)
-            flags = [module.training for module in flipped]
-            _set_modes(flipped, [self.training] * len(flipped))
+            mirror = Mirror(_modules(self, alone=False)) if whole.abroad and whole.plan.effects else None
             try:
-                run = Run(whole.model, whole.plan, whole.visible, index)
-                return run.later(args[0]) if index else run.first(args, kwargs)
+                with _own_mode(self):
+                    run = Run(whole.model, whole.plan, whole.visible, index)
+                    output = run.later(args[0]) if index else run.first(args, kwargs)
             except Unforeseen:
                 whole.forget()
                 raise
-            finally:
-                _set_modes(flipped, flags)
+            if mirror is not None:
+                vars(self).update(mirror.changes())
+            return output
 
     @property
     def training(self) -> bool:  # type: ignore[override]
@@ -130,7 +126,7 @@ class Stage(Part):
         model, mode = _place(self)[0].model, vars(self)["the mode"]
         if mode is None or mode == model.training:
             return model.training
-        own = _modules(self, alone=True)
+        own = _modules(self, alone=True).values()
         return mode if own and all(module.training == mode for module in own) else model.training
 
     @training.setter
@@ -141,8 +137,8 @@ class Stage(Part):
         for stage in _place(self)[0].stages:
             stage.training = stage.training
         super().train(mode)
-        shared = _modules(self, alone=False)
-        _set_modes(shared, [mode] * len(shared))
+        for module in _modules(self, alone=False).values():
+            module.training = mode
         return self
 
     def extra_repr(self) -> str:
@@ -150,63 +146,29 @@ class Stage(Part):
         ends = ["the input", *(repr(cut.name) for cut in whole.plan.cuts), "the output"]
         return f"{type(whole.model).__name__}, from {ends[index]} to {ends[index + 1]}"
 
+    def __setattr__(self, key: str, value: Any) -> None:
+        if key.startswith(MIRROR):
+            module, _, name = key.removeprefix(MIRROR).rpartition(".")
+            setattr(_place(self)[0].modules[module], name, value)
+        else:
+            super().__setattr__(key, value)
+
     def __reduce_ex__(self, protocol: Any) -> Any:
-        """The whole model's code goes along, with ghosts for the other stages' tensors and without their hooks."""
         whole, index = _place(self)
-        if whole.plan.tied_down:
-            raise SplitlabError(
-                f"these stages can't be copied or sent to another process: {whole.plan.tied_down}. The copies would "
-                "drift apart. Cut elsewhere, or keep that state in a submodule on one side of the cut."
-            )
-        mine, foreign, unused = set(), {}, set()
-        for name, module in whole.modules.items():
-            for key, tensor in tensors_of(module):
-                assigned = whole.plan.slots.get((name, key), index) != index
-                if index in whole.homes.get(dotted(name, key), whole.homes[name]) and not assigned:
-                    mine.add(id(tensor))
-                foreign[id(tensor)] = dotted(name, key)
-            if index not in whole.homes[name] and (name not in whole.plan.opened or index < min(whole.homes[name])):
-                unused.update(id(table) for table in hook_tables(module) if table)
-        code, outside = pack((whole.model, whole.plan), lambda value: id(value) in unused or _has_context(value))
+        return _load, (*Share(whole.modules, whole.homes, whole.plan, index).pickled(), index, self.training)
 
-        def carried(value: Any) -> Any:
-            if not isinstance(value, Tensor):
-                return OrderedDict() if id(value) in unused else _Closure(value)
-            if value.grad_fn is None and (id(value) in mine or id(value) not in foreign):
-                return value
-            form = (tuple(value.shape), value.dtype) if value.grad_fn is None else None
-            return repr(foreign.get(id(value), "a result of an earlier pass")), form
-
-        return _load, (code, [carried(value) for value in outside], index, self.training)
-
-
-def _has_context(value: Any) -> bool:
-    """Whether this is an inner function that reads a context variable, as the hooks that transformers adds do."""
-    if type(value) is not types.FunctionType or "<locals>" not in value.__qualname__:
-        return False
-    named = (value.__globals__.get(name) for name in value.__code__.co_names)
-    return any(isinstance(item, ContextVar) for thing in named for item in (thing, *children(thing).values()))
-
-
-class _Closure:
-    """Pickles an inner function with the globals of its own module, where cloudpickle would copy them."""
-
-    def __init__(self, function: types.FunctionType) -> None:
-        self.function = function
-
-    def __reduce__(self) -> Any:
-        function = self.function
-        cells = [cell.cell_contents for cell in function.__closure__ or ()]
-        return _function, (function.__code__, function.__module__, function.__defaults__, cells)
-
-
-def _function(code: types.CodeType, home: str, defaults: Any, cells: list[Any]) -> types.FunctionType:
-    variables = vars(importlib.import_module(home))
-    return types.FunctionType(code, variables, None, defaults, tuple(map(types.CellType, cells)))
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Stage":
+        whole, index = _place(self)
+        return _alone(Whole(*Share(whole.modules, whole.homes, whole.plan, index).copied(memo)), index, self.training)
 
 
 def _load(code: bytes, outside: list[Any], index: int, training: bool) -> Stage:
-    whole = Whole(*unpack(code, [ghost(*value) if isinstance(value, tuple) else value for value in outside]))
+    whole = Whole(*unpickled(code, outside))
+    whole.abroad = True
+    return _alone(whole, index, training)
+
+
+def _alone(whole: Whole, index: int, training: bool) -> Stage:
     stage = Stage(whole, index)
     whole.arrange()
     stage.training = training
@@ -217,13 +179,23 @@ def _place(stage: Stage) -> tuple[Whole, int]:
     return vars(stage)["the whole"], vars(stage)["the index"]
 
 
-def _modules(stage: Stage, alone: bool) -> list[nn.Module]:
+def _modules(stage: Stage, alone: bool) -> dict[str, nn.Module]:
     """The modules that run in ``stage`` alone, or those that it shares."""
     whole, index = _place(stage)
-    present = ((module, whole.homes[name]) for name, module in whole.modules.items())
-    return [module for module, stages in present if index in stages and (len(stages) == 1) == alone]
+    present = {name: module for name, module in whole.modules.items() if index in whole.homes[name]}
+    return {name: module for name, module in present.items() if (len(whole.homes[name]) == 1) == alone}
 
 
-def _set_modes(modules: list[nn.Module], modes: list[bool]) -> None:
-    for module, mode in zip(modules, modes, strict=True):
+@contextmanager
+def _own_mode(stage: Stage) -> Iterator[None]:
+    """The modules that a stage shares are in its mode for as long as it runs."""
+    mode = stage.training
+    flipped = [] if mode == _place(stage)[0].model.training else _modules(stage, alone=False).values()
+    flags = [(module, module.training) for module in flipped]
+    for module in flipped:
         module.training = mode
+    try:
+        yield
+    finally:
+        for module, flag in flags:
+            module.training = flag

@@ -4,14 +4,15 @@ import html
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from torch import Tensor, nn
+from torch import nn
 
 from ...core.errors import did_you_mean
 from ...core.text import format_bytes
-from .chain import Chain
+from ..engine.trainer import as_call
+from .chance import streams_kept
 from .names import check_model
 from .partition import Partition
-from .places import crossing, final_call, possible
+from .places import possible
 from .rehearsal import surveyed
 from .sandbox import Sandbox
 
@@ -109,8 +110,8 @@ def cuts(model: nn.Module, example: Any, depth: int | None = None) -> Cuts:
     if depth is not None and (type(depth) is not int or depth < 1):
         raise ValueError(f"depth must be None or an integer of at least 1, not {depth!r}.")
     sandbox = Sandbox(model, *_arguments(example))
-    with sandbox.streams_kept():
-        survey, _ = surveyed(sandbox, [])
+    with streams_kept(sandbox.devices):
+        survey = surveyed(sandbox, [])
     first_uses = [(survey.uses[name][0], p.numel()) for name, p in model.named_parameters() if survey.uses.get(name)]
     rows = {
         name: Crossing(
@@ -128,6 +129,4 @@ def _arguments(example: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
             "example is needed, to see which tensors cross a cut of this model. Pass one input: a tensor, a tuple of "
             "positional inputs or a dict of keyword inputs."
         )
-    if isinstance(example, Mapping):
-        return (), dict(example)
-    return example if type(example) is tuple else (example,), {}
+    return as_call(example)

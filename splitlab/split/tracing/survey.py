@@ -64,7 +64,6 @@ class Survey(Watcher):
         self.by_chance = False
         self.uses: dict[str, list[int]] = defaultdict(list)  # Of parameters, buffers and tensor attributes.
         self.assigned: dict[tuple[str, str], set[int]] = defaultdict(set)  # When each attribute was set.
-        self.counters: set[tuple[str, str]] = set()  # Those that are set to something other than tensors.
         self.held: Counter[str] = Counter()  # How many tensors each attribute held at the start.
         self._living: dict[int, Value] = {}
         self._views: dict[int, list[Value]] = defaultdict(list)
@@ -86,7 +85,7 @@ class Survey(Watcher):
         self.changes_input = self._describe((args, kwargs)) != before
         self.by_chance |= python_streams() != streams
         self._note_attributes(self.modules)
-        self.overwritten = self._overwritten()
+        self.has_effects = bool(self.sandbox.snapshot.changes())
         self.end = self.time
         self.time += 1
         for tensor in tensors_in(output):
@@ -121,7 +120,7 @@ class Survey(Watcher):
         self._note_attributes(self.scope)
         call = self.current = Call(name, self.current, self.time, wrapper=_wrapper())
         self.calls[name].append(call)
-        before = self._describe((args, kwargs)), python_streams()
+        before = self._describe((args, kwargs)), self.unwatched(python_streams)
         try:
             result = func(*args, **kwargs)
             if isinstance(self.modules[name], torch.jit.ScriptModule):  # Its operations are out of sight.
@@ -132,7 +131,7 @@ class Survey(Watcher):
             call.end, self.current = self.time, call.parent or call
         self._note_attributes(self.scope)
         call.returned = set(self.unwatched(self._name, site, result))
-        call.leaks |= (self._describe((args, kwargs)), python_streams()) != before
+        call.leaks |= (self._describe((args, kwargs)), self.unwatched(python_streams)) != before
         call.leaks |= "'opaque'" in repr(self._describe(result))
         if any(f"{name}.".startswith(f"{cut}.") for cut in self.cuts):
             call.variables = {key: value for key, tensor in variables().items() if (value := self._value(tensor))}
@@ -184,18 +183,7 @@ class Survey(Watcher):
             for key in changed_keys(self._attributes[name], attributes) - BOOKKEEPING:
                 self.assigned[name, key].add(self.time)
                 self._describe(attributes.get(key))
-                if key in self._attributes[name] and not tensors_in(attributes.get(key)):
-                    self.counters.add((name, key))
             self._attributes[name] = dict(attributes)
-
-    def _overwritten(self) -> set[str]:
-        """The names of the parameters and buffers that were changed or replaced."""
-        written = {memory_of(tensor) for tensor in self.sandbox.overwritten()}
-        present = {id(tensor) for module in self.modules.values() for _, tensor in tensors_of(module)}
-        gone = [
-            names for key, (tensor, names) in self._own.items() if key not in present or memory_of(tensor) in written
-        ]
-        return set().union(*gone) - {dotted(*slot) for slot in self.assigned}
 
     def _gather(self, inputs: list[Tensor], arguments: Any) -> Any:
         """Where the stages have moved to several devices, activations follow the weights."""

@@ -6,6 +6,7 @@ import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode, handle_torch_function
 
@@ -42,7 +43,8 @@ class Watcher(TorchFunctionMode):
                 leave(self)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if self.muted:
+        # Libraries cache the devices that they make, so one process may make more of them than another.
+        if self.muted or func is torch.device:
             return func(*args, **kwargs or {})
         frame: Any = sys._getframe(1)
         if frame.f_code is _DISPATCH:

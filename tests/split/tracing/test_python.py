@@ -67,7 +67,8 @@ def tensor_hooks(self, x):
     if skip.requires_grad:
         skip.register_hook(lambda grad: grad.clamp(-0.1, 0.1))
     h = self.b(skip)
-    h.register_hook(torch.sign)
+    if h.requires_grad:
+        h.register_hook(torch.sign)
     return self.c(h) + skip
 
 
@@ -284,21 +285,27 @@ def test_counters_stashes_and_caches_in_attributes(apart):
         assert torch.equal(model.features, twin.features)
 
 
-def test_state_that_two_processes_would_both_need_stays_in_one():
-    def counts_last(self, x):
-        out = self.c(self.b(self.a(x) * self.calls))
+def test_state_that_both_sides_change_is_shared():
+    def forward(self, x):
+        out = self.norm(self.c(self.b(self.norm(self.a(x)) * self.calls)))
         self.calls += 1
         return out
 
-    def shares_a_norm(self, x):
-        return self.norm(self.c(self.b(self.norm(self.a(x)))))
+    model = net(forward, calls=1, norm=nn.BatchNorm1d(4))
+    stages = sl.stages(model, "b", rows())
+    for _ in range(2):
+        assert_like_eager(model, stages, rows())
+    assert model.calls == 3
 
-    for model, name in (net(counts_last, calls=1), "calls"), (net(shares_a_norm, norm=nn.BatchNorm1d(4)), "norm."):
-        stages = sl.stages(model, "b", rows())
-        assert_like_eager(model, stages, rows())
-        assert_like_eager(model, stages, rows())
-        with pytest.raises(sl.SplitlabError, match=f"another process: forward .* '{name}"):
-            sent(stages[1])
+
+def test_a_transformer_encoder_that_drops_padding_is_refused_where_that_shows():
+    inputs = {"src": torch.randn(2, 3, 8), "src_key_padding_mask": torch.tensor([[False] * 3, [False, True, True]])}
+    layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
+    with torch.no_grad():
+        with pytest.raises(sl.SplitlabError, match="enable_nested_tensor=False"):
+            sl.stages(nn.TransformerEncoder(layer, 2).eval(), "layers.0", inputs)
+        model = nn.TransformerEncoder(layer, 2, enable_nested_tensor=False).eval()
+        assert_like_eager(model, sl.stages(model, "layers.0", inputs), **inputs)
 
 
 def test_features_that_hooks_collect_for_forward_cross():

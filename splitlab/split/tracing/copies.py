@@ -1,0 +1,126 @@
+"""A stage in another process has the whole model's code, with ghosts for the other stages' tensors."""
+
+import copy
+import importlib
+import sys
+import types
+from collections import OrderedDict
+from contextvars import ContextVar
+from typing import Any
+
+from torch import nn
+
+from ...core.errors import SplitlabError
+from ...core.internals.calls import BOOKKEEPING, BUFFERS, hook_tables
+from ...core.nest import children
+from ...link.pickling import pack, unpack
+from ...link.wire import is_plain
+from .effects import Snapshot, changed_keys
+from .ghost import Ghost, ghost
+from .notes import ATOMS
+from .plan import Plan
+from .watcher import dotted, tensors_of
+
+MIRROR = "attribute "
+
+
+class Share:
+    """What a copy of stage ``index`` takes along of the model, and what it leaves."""
+
+    def __init__(self, modules: dict[str, nn.Module], homes: dict[str, set[int]], plan: Plan, index: int) -> None:
+        self.contents = modules[""], plan
+        self.left: dict[int, Any] = {}
+        taken = set()
+        for name, module in modules.items():
+            for key, tensor in tensors_of(module):
+                path = dotted(name, key)
+                if isinstance(tensor, Ghost):
+                    self.left[id(tensor)] = tensor.label, tensor.form
+                elif tensor.grad_fn is not None or plan.slots.get((name, key), index) < index:
+                    self.left[id(tensor)] = f"what an earlier pass left in {path!r}", None
+                elif index in homes.get(path, homes[name]):
+                    taken.add(id(tensor))
+                else:
+                    self.left[id(tensor)] = repr(path), (tuple(tensor.shape), tensor.dtype)
+            if index not in homes[name] and (name not in plan.opened or index < min(homes[name])):
+                self.left |= {id(table): OrderedDict() for table in hook_tables(module) if table}
+        for key in taken:
+            self.left.pop(key, None)
+
+    def pickled(self) -> tuple[bytes, list[Any]]:
+        """The tensors stay outside, for whoever pickles the stage to send as they see fit."""
+        code, outside = pack(self.contents, lambda value: id(value) in self.left or _has_context(value))
+        kept = [self.left.get(id(value), value) for value in outside]
+        return code, [_Closure(value) if isinstance(value, types.FunctionType) else value for value in kept]
+
+    def copied(self, memo: dict[int, Any]) -> tuple[nn.Module, Plan]:
+        own = {key: _arrived(value) for key, value in self.left.items()}
+        return copy.deepcopy(self.contents, memo | own)
+
+
+def unpickled(code: bytes, outside: list[Any]) -> tuple[nn.Module, Plan]:
+    model, plan = unpack(code, list(map(_arrived, outside)))
+    # transformers fills this in __init__, which unpickling skips, and without it ignores output_hidden_states=True.
+    registry = getattr(sys.modules.get("transformers.utils.output_capturing"), "_CAN_RECORD_REGISTRY", None)
+    for module in model.modules():
+        if registry is not None and hasattr(type(module), "_can_record_outputs"):
+            registry[module] = module._can_record_outputs
+    return model, plan
+
+
+def _arrived(value: Any) -> Any:
+    return ghost(*value) if isinstance(value, tuple) else value
+
+
+def _has_context(value: Any) -> bool:
+    """Whether this is an inner function that reads a context variable, as the hooks that transformers adds do."""
+    if type(value) is not types.FunctionType or "<locals>" not in value.__qualname__:
+        return False
+    named = (value.__globals__.get(name) for name in value.__code__.co_names)
+    return any(isinstance(item, ContextVar) for thing in named for item in (thing, *children(thing).values()))
+
+
+class _Closure:
+    """An inner function that pickles with the globals of its own module, where cloudpickle would copy them."""
+
+    def __init__(self, function: types.FunctionType) -> None:
+        self.code, self.home, self.defaults = function.__code__, function.__module__, function.__defaults__
+        self.cells = [cell.cell_contents for cell in function.__closure__ or ()]
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        variables, cells = vars(importlib.import_module(self.home)), tuple(map(types.CellType, self.cells))
+        return types.FunctionType(self.code, variables, None, self.defaults, cells)(*args, **kwargs)
+
+
+class Mirror:
+    """What a run changes in the modules that several stages share, as attributes of the stage.
+
+    A worker reports the attributes of its stage. Setting one on the original stage sets it on the model.
+    """
+
+    def __init__(self, shared: dict[str, nn.Module]) -> None:
+        self.shared, self.snapshot = shared, Snapshot(shared.values())
+
+    def changes(self) -> dict[str, Any]:
+        changed, found = self.snapshot.changes(), {}
+        for name, module in self.shared.items():
+            attributes = vars(module)
+            changed.pop(id(attributes[BUFFERS]), None)
+            before = self.snapshot.contents[id(attributes)]
+            keys = changed_keys(before, changed.pop(id(attributes), before)) & attributes.keys()
+            keys |= {key for key, value in attributes.items() if changed.pop(id(value), None) is not None}
+            found |= {f"{MIRROR}{name}.{key}": attributes[key] for key in keys - BOOKKEEPING}
+        lost = [key for key, now in changed.items() if not _only_filled_in(self.snapshot.contents[key], now)]
+        if lost or not is_plain(found):
+            raise SplitlabError(
+                "the model's forward, or a hook on a module that holds a cut, changes a Python object. In another "
+                "process that is a copy, which you would never see. Keep that state as tensors or plain values in an "
+                "attribute of the module, or keep this stage in this process."
+            )
+        return found
+
+
+def _only_filled_in(before: Any, now: Any) -> bool:
+    """Whether None has become a plain value, as when transformers works out a config's ``problem_type``."""
+    keys = changed_keys(before, now) if isinstance(now, dict) else None
+    return keys is not None and all(before.get(key, key) is None and type(now.get(key)) in ATOMS for key in keys)
