@@ -1,0 +1,206 @@
+"""The bridge on two and three ranks. Each scenario runs on every rank, beside an unsplit twin of the model."""
+
+import copy
+import json
+import os
+import socket
+import subprocess
+import sys
+import traceback
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import nn
+
+import splitlab as sl
+from splitlab.course.models import ResNet18
+from splitlab.split.distributed import Pipeline
+from tests import architectures
+from tests.oracle import assert_same, assert_same_state
+from tests.split.tracing.zoo import UNet, text
+
+ROOT = Path(__file__).parents[2]
+
+
+def mlp():
+    return nn.Sequential(nn.Linear(4, 8), nn.ReLU(inplace=True), nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 3))
+
+
+def batch(rows):
+    return torch.randn(rows, 4), torch.randint(3, (rows,))
+
+
+def assert_like_unsplit(model, at, loss, batches, microbatches=1, device="cpu"):
+    """Gradients accumulate over `batches`. Only the first rank is given inputs, and only the last targets."""
+    twin, first, last = copy.deepcopy(model), dist.get_rank() == 0, dist.get_rank() == dist.get_world_size() - 1
+    pipeline = Pipeline(model, at, batches[0][0] if first else None, loss, microbatches, device=device)
+    own = set(pipeline.stage.parameters())
+    for x, y in batches:
+        expected = loss(twin(**x) if isinstance(x, dict) else twin(x), y)
+        (expected / 2).backward()
+        torch.testing.assert_close(pipeline.backward(x if first else None, y if last else None, 0.5), expected.detach())
+        grads = {name: p.grad for name, p in model.named_parameters() if p in own}
+        assert grads
+        assert_same(grads, {name: twin.get_parameter(name).grad for name in grads}, 1e-5)
+    return pipeline, twin
+
+
+def any_loss_is_exact_with_a_smaller_last_batch():
+    losses = [
+        lambda out, y: F.cross_entropy(out, y, reduction="sum"),
+        lambda out, y: F.cross_entropy(out, y, torch.tensor([1.0, 5.0, 0.5]), ignore_index=2),
+        lambda out, y: (out @ out.T).logsumexp(1).mean(),
+    ]
+    for loss in losses:
+        assert_like_unsplit(mlp(), "0", loss, [batch(rows) for rows in (8, 8, 7, 3, 400)], microbatches=4)
+
+
+def evaluation_returns_as_many_rows_as_it_is_given():
+    pipeline, twin = assert_like_unsplit(mlp(), "2", F.cross_entropy, [batch(16)], microbatches=4)
+    for rows in 16, 8, 1, 300:
+        x, _ = batch(rows)
+        torch.testing.assert_close(pipeline(x), twin(x) if pipeline.rank else None)
+
+
+def tied_weights_train_clip_and_come_home():
+    def loss(output, ids):
+        return F.cross_entropy(output.logits.transpose(1, 2), ids)
+
+    model = architectures.gpt2(resid_pdrop=0, embd_pdrop=0, attn_pdrop=0)
+    at = ["transformer.h.0", "transformer.h.1"][: dist.get_world_size() - 1]
+    batches = [(x, x.pop("labels")) for x in (text(4, 6), text(5, 9), text(4, 4))]
+    pipeline, twin = assert_like_unsplit(model, at, loss, batches, microbatches=2)
+    torch.testing.assert_close(pipeline.clip_grad_norm_(0.1), nn.utils.clip_grad_norm_(twin.parameters(), 0.1))
+    for module in pipeline.stage, twin:
+        torch.optim.SGD(module.parameters(), lr=1.0).step()
+    pipeline.sync()
+    assert_same_state(model, twin, 1e-5)
+
+
+def the_models_own_loss_works_only_in_one_piece():
+    model = architectures.gpt2(resid_pdrop=0, embd_pdrop=0, attn_pdrop=0)
+    pipeline, _ = assert_like_unsplit(model, "transformer.h.1", lambda out, _: out.loss, [(text(4, 5), None)])
+    pipeline.microbatches = 2
+    with pytest.raises(sl.SplitlabError, match="labels="):
+        pipeline.backward(text(4, 5))
+
+
+def batchnorm_and_skips_work_only_in_one_piece():
+    for model, at in (UNet(), "bottom"), (ResNet18(width=4), "layer2.0.bn1"):
+        batches = [(torch.randn(rows, 3, 32, 32), None) for rows in (4, 3)]
+        pipeline, twin = assert_like_unsplit(model, at, lambda out, _: out.square().mean(), batches)
+        pipeline.sync()
+        assert_same_state(model, twin, 1e-5)
+        pipeline.microbatches = 2
+        with pytest.raises(sl.SplitlabError, match="BatchNorm"):
+            pipeline.backward(*batches[0])
+
+
+def a_frozen_front_and_autocast_work():
+    model = mlp()
+    model[0].requires_grad_(False)
+    with torch.autocast("cpu", torch.bfloat16):
+        assert_like_unsplit(model, "1", F.cross_entropy, [batch(6)])
+
+
+def an_error_on_one_rank_is_raised_on_all_and_training_goes_on():
+    model, (x, y) = mlp(), batch(8)
+    at = ["0", "2"][: dist.get_world_size() - 1]
+    pipeline, twin = assert_like_unsplit(model, at, F.cross_entropy, [(x, y)], microbatches=2)
+    for bad, message in ((x[:, :3], y), "shapes"), ((x, y[:5]), "batch_size"), ((None, y), "got None"):
+        with pytest.raises((RuntimeError, ValueError, TypeError), match=message):
+            pipeline.backward(*bad)
+    torch.testing.assert_close(pipeline.backward(x, y), F.cross_entropy(twin(x), y).detach())
+
+
+def what_two_ranks_would_both_need_is_refused():
+    model, norm = mlp(), nn.BatchNorm1d(4)
+    pipeline = Pipeline(model, "1", None, lambda out, y: out.sum() + model[0].weight.sum())
+    with pytest.raises(sl.SplitlabError, match=r"the loss uses 0\.weight"):
+        pipeline.backward(*batch(4))
+    pipeline = Pipeline(nn.Sequential(norm, nn.Linear(4, 4), norm), "1", None, F.cross_entropy)
+    with pytest.raises(sl.SplitlabError, match=r"forward changes 0\.num_batches_tracked"):
+        pipeline.backward(*batch(4))
+    with pytest.raises(ValueError, match="3 stages for 2 ranks"):
+        Pipeline(mlp(), ["0", "2"], None, F.cross_entropy)
+
+
+def stages_run_on_gpus():
+    torch.cuda.set_device(dist.get_rank())
+    assert_like_unsplit(mlp(), "1", F.cross_entropy, [batch(8), batch(5)], microbatches=2, device=None)
+
+
+ON_THREE = [tied_weights_train_clip_and_come_home, an_error_on_one_rank_is_raised_on_all_and_training_goes_on]
+ON_TWO = [
+    *ON_THREE,
+    any_loss_is_exact_with_a_smaller_last_batch,
+    evaluation_returns_as_many_rows_as_it_is_given,
+    the_models_own_loss_works_only_in_one_piece,
+    batchnorm_and_skips_work_only_in_one_piece,
+    a_frozen_front_and_autocast_work,
+    what_two_ranks_would_both_need_is_refused,
+]
+
+
+def torchrun(ranks, *arguments):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    loopback = {"GLOO_SOCKET_IFNAME": socket.if_indextoname(1), "PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1"}
+    options = [f"--nproc-per-node={ranks}", "--master-addr=127.0.0.1", f"--master-port={port}"]
+    command = [sys.executable, "-m", "torch.distributed.run", *options, *map(str, arguments)]
+    result = subprocess.run(command, env=os.environ | loopback, capture_output=True, text=True, timeout=300)
+    assert result.returncode == 0, result.stderr[-5000:]
+    return result.stdout
+
+
+def failures(ranks, backend, scenarios, folder):
+    torchrun(ranks, __file__, backend, folder, *(scenario.__name__ for scenario in scenarios))
+    return [json.loads((folder / f"{rank}.json").read_text()) for rank in range(ranks)]
+
+
+@pytest.fixture(scope="module")
+def on_two(tmp_path_factory):
+    return failures(2, "gloo", ON_TWO, tmp_path_factory.mktemp("ranks"))
+
+
+@pytest.mark.parametrize("scenario", ON_TWO)
+def test_on_two_ranks(scenario, on_two):
+    for rank in on_two:
+        assert rank[scenario.__name__] is None, rank[scenario.__name__]
+
+
+def test_on_three_ranks(tmp_path):
+    assert failures(3, "gloo", ON_THREE, tmp_path) == [{scenario.__name__: None for scenario in ON_THREE}] * 3
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA devices")
+def test_with_nccl(tmp_path):
+    assert failures(2, "nccl", [stages_run_on_gpus], tmp_path) == [{"stages_run_on_gpus": None}] * 2
+
+
+def test_the_example_learns():
+    assert "accuracy of the whole model: 100%" in torchrun(2, ROOT / "examples" / "torchrun_pipeline.py")
+
+
+def test_it_needs_a_process_group():
+    with pytest.raises(sl.SplitlabError, match="Start with torchrun"):
+        Pipeline(mlp(), "1", None, F.cross_entropy)
+
+
+if __name__ == "__main__":
+    import datetime
+
+    backend, folder, *names = sys.argv[1:]
+    dist.init_process_group(backend, timeout=datetime.timedelta(seconds=60))
+    found = dict.fromkeys(names)
+    for name in names:
+        torch.manual_seed(0)
+        try:
+            globals()[name]()
+        except (Exception, pytest.fail.Exception):
+            found[name] = traceback.format_exc()
+    Path(folder, f"{dist.get_rank()}.json").write_text(json.dumps(found))
+    dist.destroy_process_group()
