@@ -80,11 +80,14 @@ class Memory:
         """The bytes that the block left behind."""
         return self.samples[-1].bytes
 
-    def plot(self, ax: Any = None) -> "Plot":
-        """The curve, coloured by phase, with the peak and the marks. It goes on ``ax`` if you pass one."""
+    def plot(self, ax: Any = None, *, by_time: bool = True) -> "Plot":
+        """The curve, coloured by phase, with the peak and the marks. It goes on ``ax`` if you pass one.
+
+        ``by_time=False`` spaces the samples evenly, which gives the same picture on every run.
+        """
         from .plots import plot_memory
 
-        return plot_memory(self, ax)
+        return plot_memory(self, ax, by_time)
 
     def __repr__(self) -> str:
         if self._open:

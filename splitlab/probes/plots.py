@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from matplotlib.ticker import EngFormatter
 
 from ..core import palette
 from ..core.style import Plot, figure, plain
@@ -15,30 +16,32 @@ if TYPE_CHECKING:
 PHASES = {"forward": palette.FORWARD, "backward": palette.BACKWARD, "optimizer": palette.GREEN}
 _MOST_MARKS = 12
 _MOST_NAMES = 40
+_MOST_OUTLINED = 300  # With more samples, an outline is only a black smear.
 
 
-def plot_memory(memory: "Memory", ax: Any = None) -> Plot:
+def plot_memory(memory: "Memory", ax: Any, by_time: bool) -> Plot:
     ax = ax or figure()[1]
     seconds, sizes, phases, _ = (np.array(column) for column in zip(*memory.samples, strict=True))
-    per_second, time_unit = (1, "s") if seconds[-1] > 2 else (1000, "ms")
-    unit = format_bytes(memory.peak).split()[1]
-    scale = 1000 ** ["B", "kB", "MB", "GB", "TB"].index(unit)
-    x, y = seconds * per_second, sizes / scale
+    x = seconds if by_time else np.arange(len(seconds))
     for phase in memory.peaks:
-        height = np.where(phases == phase, y, 0)
-        ax.fill_between(x, height, step="post", color=PHASES[phase], alpha=0.75, linewidth=0, label=phase)
-    ax.step(x, y, where="post", color=palette.INK, linewidth=0.5)
+        height = np.where(phases == phase, sizes, 0)
+        ax.fill_between(x, height, step="post", color=PHASES[phase], alpha=0.8, linewidth=0, label=phase)
+    if len(x) < _MOST_OUTLINED:
+        ax.step(x, sizes, where="post", color=palette.INK, linewidth=0.6)
 
-    top = max(y.max(), 1)
-    ax.axhline(y.max(), color=palette.RED, linewidth=0.8, linestyle="--")
-    ax.plot(memory.at_peak.seconds * per_second, y.max(), "v", color=palette.RED, markersize=5)
-    ax.text(0.01, y.max(), f"peak {format_bytes(memory.peak)}", transform=ax.get_yaxis_transform(), va="bottom")
+    peak = memory.peak
+    ax.axhline(peak, color=palette.RED, linewidth=0.8, linestyle="--")
+    ax.plot(x[sizes.argmax()], peak, "v", color=palette.RED, markersize=5)
+    ax.annotate(f"peak {format_bytes(peak)}", (0, peak), (3, 4), textcoords="offset points")
     for mark in memory.marks[:: len(memory.marks) // _MOST_MARKS + 1]:
-        at = mark.seconds * per_second
-        ax.axvline(at, ymax=0.83, color=palette.GREY, linewidth=0.8, linestyle=":")
-        ax.annotate(plain(mark.op), (at, 0.97 * top), (2, 0), textcoords="offset points", rotation=90, va="top", size=8)
-    ax.set(xlim=(0, x[-1]), ylim=(0, 1.2 * top), xlabel=f"time ({time_unit})", ylabel=f"live tensors ({unit})")
-    ax.legend(loc="upper right", ncols=3, frameon=False, fontsize=9, borderaxespad=0)
+        at = np.interp(mark.seconds, seconds, x)
+        ax.vlines(at, 0, peak, color=palette.INK, linewidth=0.6, linestyle=":")
+        ax.annotate(plain(mark.op), (at, peak), (2, -4), textcoords="offset points", rotation=90, va="top", size=8)
+    ax.set(xlim=(0, x[-1]), ylim=(0, 1.25 * max(peak, 1)), ylabel="live tensors")
+    ax.set_xlabel("time" if by_time else "allocations and releases, in order")
+    ax.xaxis.set_major_formatter(EngFormatter("s" if by_time else ""))
+    ax.yaxis.set_major_formatter(EngFormatter("B"))
+    ax.legend(loc="upper right", ncols=3, frameon=False, fontsize=9, borderaxespad=0, columnspacing=1, handlelength=1)
     return ax.figure
 
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, Self
 
 import torch
@@ -13,6 +13,7 @@ from ..core.boundary import grad_sources
 from ..core.errors import SplitlabError
 from ..core.internals.precision import dtypes_of, uses_batch_statistics
 from ..core.internals.tensors import version_of
+from ..core.text import listing
 from ..core.walk import walk
 from .frozen import frozen
 
@@ -29,6 +30,7 @@ class BackEnd(contextlib.ExitStack):
         self._thread = threading.get_ident()
         self._modules: dict[nn.Module, str] = {}
         self._weights: dict[Tensor, str] = {}  # Those that were trainable.
+        self._sizes: list[tuple[int, int]] = []  # For each outermost module: its trainable entries, and the others.
         self._buffers: list[tuple[str, Tensor, int]] = []
 
     def __enter__(self) -> Self:
@@ -54,6 +56,8 @@ class BackEnd(contextlib.ExitStack):
         self._modules |= {part: name for name, part in module.named_modules(prefix=root)}
         weights = {weight: name for name, weight in module.named_parameters(root) if weight.requires_grad}
         self._weights.update(weights.items())
+        others = (weight for weight in module.parameters() if weight not in self._weights)
+        self._sizes.append((_entries(w for w in module.parameters() if w in self._weights), _entries(others)))
         buffers = (item for item in module.named_buffers(root) if not nn.parameter.is_lazy(item[1]))
         self._buffers += [(name, buffer, version_of(buffer)) for name, buffer in buffers]
         self.enter_context(frozen(weights))
@@ -94,6 +98,16 @@ class BackEnd(contextlib.ExitStack):
                     "t.expand(len(z), *t.shape). Otherwise detach it, or put `with sl.frozen(...):` around frozen_loss."
                 )
 
+    def refuse_weights_meant_to_learn(self) -> None:
+        """Someone who freezes a back end but for a head or some adapters expects those to train."""
+        trainable, fixed = (sum(sizes[column] for sizes in self._sizes) for column in (0, 1))
+        if trainable and (fixed > 10 * trainable or any(others and not own for own, others in self._sizes)):
+            raise SplitlabError(
+                f"fn calls modules that are frozen already, except for {listing(self._weights.values(), 4)}. Those "
+                "would get no gradient either. If that is right, put `with sl.frozen(...):` around frozen_loss. To "
+                "train them, call the back end directly."
+            )
+
     def refuse_shared_weights(self, sources: list[Tensor]) -> None:
         """A weight on both sides would get only a part of its gradient."""
         if self._weights:
@@ -108,6 +122,10 @@ class BackEnd(contextlib.ExitStack):
 
 
 WHOLE_BATCH = "to run the whole batch at once, call the back end directly inside `with sl.frozen(back):`."
+
+
+def _entries(weights: Iterable[Tensor]) -> int:
+    return sum(weight.numel() for weight in weights if not nn.parameter.is_lazy(weight))
 
 
 def _leaves(nodes: list[Node]) -> list[Tensor]:

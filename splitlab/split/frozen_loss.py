@@ -42,7 +42,9 @@ def frozen_loss(fn: Callable[..., Tensor], z: Any, *others: Any, chunks: int = 1
             gradients.add(losses, boundary, torch.float16 in back_end.dtypes)
             parts.append(losses.detach().clone())  # A slice of a larger tensor would keep all of it alive.
             del losses, boundary  # This chunk's graph goes before the next one's is built.
-        back_end.refuse_shared_weights(sources)
+        if torch.is_grad_enabled():
+            back_end.refuse_weights_meant_to_learn()
+            back_end.refuse_shared_weights(sources)
         losses = torch.cat(parts)
         if check:
             check_rows_are_independent(back_end, args, losses, len(parts[0]))

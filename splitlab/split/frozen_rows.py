@@ -83,7 +83,8 @@ def check_rows_are_independent(back_end: BackEnd, args: tuple[Any, ...], losses:
         raise SplitlabError(
             f"the loss of row {row} depends on {cause}: it was {first:.6g} in one group of rows and {second:.6g} in "
             "another, so chunks would change the result. Look in fn for a mean, softmax or len() over the batch, or a "
-            f"layer without batch_first. Move that step out of fn; {WHOLE_BATCH}"
+            f"layer without batch_first. Move that step out of fn; {WHOLE_BATCH} "
+            "If it is only rounding, pass check=False."
         )
 
 

@@ -199,6 +199,23 @@ def test_a_tensor_that_would_silently_get_no_gradient_is_refused():
     assert front.weight.grad is not None
 
 
+def test_a_trainable_head_or_adapter_on_a_frozen_back_end_is_refused():
+    back, head, adapted = mlp().requires_grad_(False), nn.Linear(3, 9), mlp().requires_grad_(False)
+    adapted[-1].bias.requires_grad_()
+    for fn, name in ((lambda z: head(back(z)).sum(1), "Linear.weight"), (lambda z: adapted(z).sum(1), "3.bias")):
+        with pytest.raises(sl.SplitlabError, match=f"except for .*{name}"):
+            sl.frozen_loss(fn, rows())
+        with sl.frozen(head, adapted):
+            assert_like_plain(fn, rows())
+
+
+def test_a_back_end_with_one_fixed_layer_keeps_its_flags():
+    back = mlp()
+    back[1].requires_grad_(False)
+    assert_like_plain(lambda z: back(z).sum(1), rows())
+    assert [parameter.requires_grad for parameter in back.parameters()] == [False, False, True, True]
+
+
 def test_a_weight_on_both_sides_is_refused_unless_frozen_on_purpose():
     layer = nn.Linear(6, 6)
     z = layer(rows())
