@@ -71,6 +71,14 @@ def _is_users(module: str) -> bool:
     return not {"site-packages", "dist-packages"} & set(path.parts) and not any(map(path.is_relative_to, _INSTALLED))
 
 
+def is_library_function(value: Any) -> bool:
+    """Whether ``value`` is a function or class that an installed module holds, and so is pickled as a mere name."""
+    if not isinstance(value, type | types.FunctionType) or value.__module__ == "__main__":
+        return False
+    home = sys.modules.get(value.__module__)
+    return home is not None and vars(home).get(value.__qualname__) is value and not _is_users(value.__module__)
+
+
 class _Pickler(cloudpickle.Pickler):
     def __init__(self, keep_out: Callable[[Any], bool] | None, by_value: bool) -> None:
         self.file = io.BytesIO()
@@ -93,6 +101,8 @@ class _Pickler(cloudpickle.Pickler):
             return _outside, (len(self.outside) - 1,)
         if isinstance(value, nn.Module) and (state := lean_state(value)) is not None:
             return blank_module, (type(value),), state
+        if is_library_function(value):
+            return NotImplemented
         if isinstance(value, types.CodeType):
             # cloudpickle would drop the file name that a traceback needs. Format 2 doesn't vary with reference counts.
             return marshal.loads, (marshal.dumps(value, 2),)

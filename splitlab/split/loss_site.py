@@ -1,5 +1,6 @@
 """Where a split model's loss is computed: beside the last stage if that is exact, and otherwise in this process."""
 
+import functools
 import time
 from typing import Any
 
@@ -8,11 +9,13 @@ from torch import Tensor, nn
 
 from ..core.errors import SplitlabError
 from ..core.nest import tensors_in
-from ..link.pickling import Packed, pack
+from ..link.pickling import Packed, is_library_function, pack
 from .engine.handles import RemoteHandle
 from .engine.losses import Grads, JoinedLoss, Loss
 from .engine.placement import Placement
 from .engine.timeline import Span
+
+_pack_once = functools.lru_cache(pack)
 
 
 class LossSite:
@@ -38,6 +41,8 @@ class LossSite:
         return True
 
     def _pack(self, function: Loss) -> Packed | None:
+        if is_library_function(function):
+            return _pack_once(function)
         try:
             return pack(function, keep_out=lambda part: id(part) in self.modules)
         except SplitlabError:

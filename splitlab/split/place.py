@@ -191,7 +191,8 @@ class _Crossing(torch.autograd.Function):
         retain, weights = backward_keeps_graph(), backward_will_run(call.weights)
         sent = [grad if grad is None else Lossy(grad, placement.compress) for grad in grads]
         with placement.guard(), placement.computing():
-            found = call.handle.post(("backward", call.key, sent, retain, weights), computes=True).result()
+            request = "backward", call.key, sent, retain, "now" if weights else "never"
+            found = call.handle.post(request, computes=True).result()
             placement.has_grads |= weights
         if not retain:
             call.ending.detach()

@@ -8,16 +8,15 @@ from torch import Tensor, nn
 
 from ..core.boundary import continue_backward, grad_sources
 from ..core.nest import map_tensors, tensors_in
-from ..link.codecs import Lossy, check_codec
-from .engine.handles import Handle, Outcome, RemoteHandle
-from .engine.losses import Grads, Loss
+from ..link.codecs import check_codec
+from .engine.losses import Loss
 from .engine.optimizing import MakeOptimizer, MakeScheduler
 from .engine.pipeline import flow
 from .engine.placement import Placement
-from .engine.stage import Call
 from .engine.trainer import Trainer, resolve_places
 from .loss_site import LossSite
 from .microbatches import RowCheck, divide
+from .passes import Pass
 from .tracing.partition import Partition
 
 
@@ -80,7 +79,7 @@ class Split(Trainer):
         parts = divide((args, kwargs), self.microbatches)
         if len(parts) > 1:
             self._rows.check((args, kwargs))
-        run = _Pass(self._placement, self._partition, parts)
+        run = Pass(self._placement, self._partition, parts)
         with run, self._placement.attempt():
             loss, grads = run.backward(self._site, self.loss, y, scale)
             # The inputs may come from a graph of the user's own.
@@ -89,7 +88,7 @@ class Split(Trainer):
         return loss
 
     def _forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        run = _Pass(self._placement, self._partition, [(args, kwargs)])
+        run = Pass(self._placement, self._partition, [(args, kwargs)])
         with run, self._placement.computing():
             output = flow(self._placement.handles, run.inputs, lambda h, part, x: run.forward(h, part, x, None))[
                 0
@@ -100,71 +99,3 @@ class Split(Trainer):
     def __repr__(self) -> str:
         places = " | ".join(map(str, self._placement.places))
         return f"<Split after {', '.join(self._partition.cuts)} on {places}, at step {self.steps}>"
-
-
-class _Pass:
-    """One batch on its way through the stages and back."""
-
-    def __init__(self, placement: Placement, partition: Partition, parts: list[Any]) -> None:
-        self.placement, self.partition = placement, partition
-        self.modules = [partition.stages(*part) for part in parts]
-        self.inputs = [Outcome.of(part) for part in parts]
-        self.alone = len(parts) == 1
-        placement.prepare(self.modules[0])
-
-    def __enter__(self) -> None:
-        pass
-
-    def __exit__(self, kind: object, *_: object) -> None:
-        if kind is not None:
-            self.partition.forget()
-
-    def call(self, handle: Handle, part: int, value: Any, key: int | None) -> Call:
-        module = self.modules[part][handle.index]
-        if part == 0:
-            self.placement.seed(handle, own_streams=not self.alone)
-        if part == 0 or module is not handle.module:
-            self.placement.equip(handle, module)
-        return ("forward", key, *value) if handle.index == 0 else ("forward", key, [self.squeeze(handle, value)], {})
-
-    def post(self, handle: Handle, *calls: Call) -> Outcome:
-        # With one micro-batch the stages take turns, so they can draw from one random stream as the unsplit model does.
-        return handle.post(*calls, computes=True, share_streams=self.alone)
-
-    def forward(self, handle: Handle, part: int, value: Any, key: int | None) -> Outcome:
-        return self.post(handle, self.call(handle, part, value, key))
-
-    def squeeze(self, handle: Handle, value: Any) -> Any:
-        return Lossy(value, self.placement.compress) if isinstance(handle, RemoteHandle) else value
-
-    def backward(self, site: LossSite, function: Loss, y: Any, scale: float) -> tuple[Tensor, list[Grads]]:
-        """The loss, and for each micro-batch the gradients of its inputs."""
-        handles, final = self.placement.handles, len(self.inputs) - 1
-        last, travels = handles[-1], site.may_travel(y)
-
-        def forward(handle: Handle, part: int, value: Any) -> Outcome:
-            nonlocal travels
-            if handle is not last or not travels:
-                return self.forward(handle, part, value, part)
-            # The loss joins the last stage on its worker, so the outputs stay there and a step is one round trip.
-            calls = [(*self.call(handle, part, value, part), False)]
-            if part == final and (travels := site.send(function)):
-                calls += [("loss", y, scale), ("backward", 0, None)]
-            return self.post(handle, *calls)
-
-        def backward(handle: Handle, part: int, grads: Grads) -> Outcome:
-            sent = grads if handle is last else [grad if grad is None else self.squeeze(handle, grad) for grad in grads]
-            return self.post(handle, ("backward", part, sent))
-
-        outputs_stay = travels
-        outcomes = flow(handles, self.inputs, forward)
-        later = [self.post(last, ("backward", part, None)) for part in range(1, final + 1) if travels]
-        outputs = [outcome.result() for outcome in outcomes]
-        if travels and (loss := outcomes[-1].results()[1]) is not None:
-            ends = flow(handles[-2::-1], [outcomes[-1], *later], backward)
-        else:
-            if outputs_stay:
-                outputs = self.post(last, ("outputs",)).result()
-            loss, grads = site.take_here(function, outputs, y, scale)
-            ends = flow(handles[::-1], [Outcome.of(part) for part in grads], backward)
-        return loss, [outcome.result() for outcome in ends]

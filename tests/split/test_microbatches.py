@@ -3,9 +3,10 @@ import time
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import splitlab as sl
-from tests.oracle import assert_same_state
+from tests.oracle import assert_same_grads, assert_same_state
 from tests.split.training import Plain, batch, mlp, split_of, train_both
 
 
@@ -33,7 +34,7 @@ def test_the_two_processes_work_at_the_same_time(worker):
     assert [span.microbatch for span in there] == [0, 1, 2, 3]
     assert any(a.start < b.end and b.start < a.end for a in here for b in there)
     assert all(a.end <= b.start for a, b in zip(here, there, strict=True))
-    assert {span.kind for span in timeline.spans} == {"forward", "loss", "backward", "update"}
+    assert {span.kind for span in timeline.spans} == {"forward", "loss", "backward", "weights", "update"}
     assert timeline.plot().png().startswith(b"\x89PNG")
 
 
@@ -91,3 +92,47 @@ def test_a_first_layer_may_work_in_place():
     model = nn.Sequential(nn.ReLU(inplace=True), nn.Linear(6, 6), nn.Linear(6, 3))
     with split_of(model, "cpu", "cpu", microbatches=4) as split:
         train_both(split, Plain(model))
+
+
+class Twice(nn.Linear):
+    def forward(self, x):
+        return super().forward(super().forward(x).tanh())
+
+
+class Checkpointed(nn.Linear):
+    def forward(self, x):
+        return (
+            checkpoint(super().forward, x, use_reentrant=self.reentrant)
+            if torch.is_grad_enabled()
+            else super().forward(x)
+        )
+
+
+def halve_the_gradient(x):
+    if x.requires_grad:
+        x.register_hook(lambda grad: grad / 2)
+    return x
+
+
+@pytest.mark.parametrize("kind", ["plain", "twice", "reentrant", "not reentrant", "conv", "attention", "autocast"])
+def test_weight_gradients_that_are_computed_last_are_the_same(worker, kind):
+    width, checkpointed = 32, Checkpointed(32, 32)
+    checkpointed.reentrant = kind == "reentrant"
+    middle = {
+        "twice": Twice(width, width),
+        "conv": nn.Conv1d(64, 64, 3, padding=1),
+        "attention": nn.TransformerEncoderLayer(width, 2, 8, dropout=0, batch_first=True),
+        "reentrant": checkpointed,
+        "not reentrant": checkpointed,
+    }.get(kind, nn.Linear(width, width, bias=False))
+    model = nn.Sequential(nn.Linear(4, width), nn.Tanh(), middle, nn.Linear(width, 8), Apply(halve_the_gradient))
+    model.to(dtype := torch.float32 if kind == "autocast" else torch.float64)
+    plain, x = Plain(model, lambda out, _: out.square().mean()), torch.randn(96, 64, 4, dtype=dtype)
+    for each in (model, plain.model):
+        each[3].weight.register_hook(torch.triu)
+    with split_of(model, "cpu", worker, loss=plain.loss, microbatches=3) as split:
+        with torch.autocast("cpu", enabled=kind == "autocast"):
+            split.backward(x)
+            plain.backward(x, None)
+        split.sync()
+        assert_same_grads(model, plain.model, 2e-3 if kind == "autocast" else 1e-12)

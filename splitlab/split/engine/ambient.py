@@ -1,6 +1,5 @@
 """What a computation reads from its process without being passed it: random streams, autocast, the default dtype."""
 
-import array
 import contextlib
 import random
 import zlib
@@ -11,15 +10,20 @@ import numpy as np
 import torch
 
 Streams = dict[str, Any]
+_SEEDERS: dict[str, Any] = {
+    "torch": torch.default_generator.manual_seed,
+    "random": random.seed,
+    "numpy": np.random.seed,
+}
+STREAMS = list(_SEEDERS)
 
 
 def read_streams() -> Streams:
     """The state of torch's, Python's and NumPy's generators, as plain values that compare with ``==``."""
-    _, words, gauss = random.getstate()
     name, keys, *rest = np.random.get_state()
     return {
         "torch": torch.get_rng_state().numpy().tobytes(),
-        "random": (array.array("I", words).tobytes(), gauss),
+        "random": random.getstate(),
         "numpy": (name, keys.tobytes(), *rest),  # type: ignore[attr-defined]
     }
 
@@ -28,8 +32,7 @@ def write_streams(streams: Streams) -> None:
     if "torch" in streams:
         torch.set_rng_state(torch.frombuffer(bytearray(streams["torch"]), dtype=torch.uint8))
     if "random" in streams:
-        words, gauss = streams["random"]
-        random.setstate((3, tuple(array.array("I", words)), gauss))
+        random.setstate(streams["random"])
     if "numpy" in streams:
         name, keys, *rest = streams["numpy"]
         np.random.set_state((name, np.frombuffer(keys, np.uint32), *rest))
@@ -44,10 +47,9 @@ def derive_seed(*place: int) -> int:
     return zlib.crc32(repr(place).encode(), zlib.crc32(torch.get_rng_state().numpy().data))
 
 
-def seed_streams(seed: int) -> None:
-    torch.default_generator.manual_seed(seed)
-    random.seed(seed)
-    np.random.seed(seed)
+def seed_streams(seed: int, names: list[str]) -> None:
+    for name in names:
+        _SEEDERS[name](seed)
 
 
 def read_modes() -> dict[str, torch.dtype]:

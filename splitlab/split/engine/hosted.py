@@ -10,11 +10,11 @@ from ...core.boundary import grad_sources
 from ...core.errors import SplitlabError
 from ...core.nest import map_tensors
 from ...link.codecs import Lossy
-from ...link.pickling import unpack
+from ...link.pickling import is_library_function, unpack
 from .ambient import Streams, differing, read_streams, seed_streams, under_modes, write_streams
 from .attributes import AttributeWatch, Change, HookWatch, fingerprint
 from .losses import Grads, JoinedLoss, backpropagate, evaluate
-from .stage import Call, Stage
+from .stage import Call, Stage, Weighing
 
 
 class HostedStage(Stage):
@@ -30,7 +30,7 @@ class HostedStage(Stage):
         """Run ``calls``. Given the client's ``streams`` that have moved, draw from them and hand them back."""
         if streams is not None:
             self.streams |= streams
-            write_streams(self.streams)
+            write_streams(differing(self.streams, read_streams()))
         self.changes = []
         with under_modes(modes):
             results, times = self.run(calls)
@@ -43,9 +43,8 @@ class HostedStage(Stage):
             torch.cuda.synchronize(self.device)
         return time.perf_counter()
 
-    def seed(self, seed: int, everything: bool) -> None:
-        if everything:
-            seed_streams(seed)
+    def seed(self, seed: int, streams: list[str]) -> None:
+        seed_streams(seed, streams)
         if self.device.type == "cuda":
             torch.cuda.manual_seed_all(seed)
 
@@ -75,11 +74,19 @@ class HostedStage(Stage):
         self.changes += self.attributes.changes()
         return Lossy(output, self.output_codec) if send else None
 
-    def backward(self, key: int, grads: Grads | None, retain_graph: bool = False, weights: bool = True) -> Any:
+    def backward(self, key: int, grads: Grads | None, retain_graph: bool = False, weights: Weighing = "now") -> Any:
         """With None for ``grads``, start from those that :meth:`loss` left, if it did."""
         if grads is None and (grads := self.from_loss.pop(key, None)) is None:
             return None
         found = super().backward(key, grads, retain_graph, weights)
+        self._check_after_backward()
+        return [grad if grad is None else Lossy(grad, self.input_codec) for grad in found]
+
+    def weights(self) -> None:
+        super().weights()
+        self._check_after_backward()
+
+    def _check_after_backward(self) -> None:
         self.hooks.check()
         for tensor in self.strangers:
             if tensor.grad is not None:
@@ -88,19 +95,18 @@ class HostedStage(Stage):
                     "neither a parameter of the model nor an input, so its gradient would be lost. Pass it through "
                     "forward, or register it as a parameter."
                 )
-        return [grad if grad is None else Lossy(grad, self.input_codec) for grad in found]
 
     def load_loss(self, code: bytes, outside: list[Tensor]) -> None:
         self.function = unpack(code, [self._arrive(tensor) for tensor in outside])
         fingerprint(self.function)  # The first pickling of a class leaves a note on it.
-        self.function_was = fingerprint(self.function)
+        self.function_was = None if is_library_function(self.function) else fingerprint(self.function)
 
     def loss(self, target: Any, scale: float) -> Tensor | None:
         """The loss of all micro-batches. None if the function changes Python state, and so has to run at home."""
         outputs = self.outputs()
         joined = JoinedLoss(self.function, outputs, target, self.device) if len(outputs) > 1 else None
         loss = joined.value if joined else evaluate(self.function, outputs[0], map_tensors(self._arrive, target))
-        if fingerprint(self.function) != self.function_was:
+        if self.function_was and fingerprint(self.function) != self.function_was:
             return None
         if joined:
             self.from_loss = dict(zip(self.graphs, joined.backward(scale), strict=True))

@@ -15,7 +15,7 @@ from ...core.text import listing
 from ...link.client import Worker
 from ...link.errors import WorkerLost
 from . import snapshots
-from .ambient import derive_seed
+from .ambient import STREAMS, derive_seed
 from .handles import Handle, RemoteHandle
 from .hosted import HostedStage
 from .ledger import SNAPSHOTS, Ledger
@@ -148,7 +148,9 @@ class Placement:
     def seed(self, handle: Handle, own_streams: bool) -> None:
         """A worker that runs at the same time as this process can't share its random streams, nor can a GPU."""
         if isinstance(handle, RemoteHandle) and (own_streams or handle.device.type != "cpu"):
-            handle.ahead.append(("seed", derive_seed(self.steps, self.passes, handle.index), own_streams))
+            handle.ahead.append(
+                ("seed", derive_seed(self.steps, self.passes, handle.index), STREAMS if own_streams else [])
+            )
 
     @contextlib.contextmanager
     def computing(self) -> Iterator[None]:
@@ -229,7 +231,7 @@ class Placement:
         self.confirm()
         self.ledger.sum_tied_grads()
         for handle in self.remotes:
-            seed = ("seed", derive_seed(self.steps, -1, handle.index), True)
+            seed = ("seed", derive_seed(self.steps, -1, handle.index), ["torch"])
             handle.order(seed, ("update", schedule))
         with self._all_or_none():
             for handle in self.handles:

@@ -1,18 +1,21 @@
 """One stage's forward and backward passes. The same class runs here and on a worker."""
 
 import time
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 
 from ...core.boundary import Boundary, continue_backward, grad_sources
 from .ambient import without_autocast
+from .deferred import WORTH_DEFERRING, Deferred
 from .losses import Grads
 from .weights import Weights
 
 Call = tuple[Any, ...]
 """A method's name, then its arguments."""
+Weighing = Literal["now", "later", "never"]
+"""When a backward pass computes the gradients of the weights."""
 
 
 class Stage(Weights):
@@ -21,6 +24,7 @@ class Stage(Weights):
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
         self.graphs: dict[int, tuple[Boundary, Any]] = {}
+        self.deferred: list[Deferred] = []
         self.visitors: dict[str, Tensor] = {}
         """Tensors of ``module`` that live on another device of this process: tied weights."""
 
@@ -52,12 +56,22 @@ class Stage(Weights):
             self.graphs[key] = boundary, output
         return output
 
-    def backward(self, key: int, grads: Grads, retain_graph: bool = False, weights: bool = True) -> Grads:
+    def backward(self, key: int, grads: Grads, retain_graph: bool = False, weights: Weighing = "now") -> Grads:
         """Continue backward from the gradients of the outputs under ``key``, and return those of the inputs."""
         boundary, output = self.graphs[key] if retain_graph else self.graphs.pop(key)
+        sources, inputs = grad_sources(output), boundary.leaves if weights == "never" else None
         with without_autocast():
-            continue_backward(grad_sources(output), grads, retain_graph, None if weights else boundary.leaves)
+            if weights == "later" and sum(leaf.numel() for leaf in boundary.leaves) >= WORTH_DEFERRING:
+                self.deferred.append(Deferred(sources, boundary))
+                inputs = self.deferred[-1].first
+            continue_backward(sources, grads, retain_graph, inputs)
         return boundary.take_grads()
+
+    def weights(self) -> None:
+        """Compute the weight gradients that were left for later."""
+        with without_autocast():
+            while self.deferred:
+                self.deferred.pop().finish()
 
     def drop(self, key: int) -> None:
         self.graphs.pop(key, None)
@@ -65,3 +79,4 @@ class Stage(Weights):
     def undo(self, attempt: int) -> None:
         super().undo(attempt)
         self.graphs.clear()
+        self.deferred.clear()

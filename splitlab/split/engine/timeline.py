@@ -13,6 +13,7 @@ KINDS = {
     "forward": (palette.FORWARD, "F"),
     "loss": (palette.PURPLE, "L"),
     "backward": (palette.BACKWARD, "B"),
+    "weights": (palette.RED, "W"),
     "update": (palette.GREEN, "U"),
 }
 
@@ -57,7 +58,7 @@ class Timeline:
                 ax.broken_barh(bars, (stage - 0.35, 0.7), facecolors=colour, edgecolors="white", lw=0.6, label=label)
             for span in (span for span in spans if span.end - span.start > 0.035 * self.duration):
                 text = letter if span.microbatch is None else f"{letter}{span.microbatch + 1}"
-                ink = "white" if kind in ("forward", "update") else palette.INK
+                ink = "white" if kind in ("forward", "weights", "update") else palette.INK
                 middle = ((span.start + span.end) / 2 - origin) * 1e3
                 ax.text(middle, span.stage, text, ha="center", va="center", fontsize=8, color=ink, clip_on=True)
         ax.set_yticks(range(len(self.devices)), self.devices)
@@ -67,7 +68,7 @@ class Timeline:
         ax.set_title(f"{self.duration * 1e3:.0f} ms, idle {self.idle:.0%}", loc="left", fontsize=10)
         if self.spans:
             style = {"fontsize": 8, "frameon": False, "handlelength": 1, "columnspacing": 1, "borderaxespad": 0}
-            ax.legend(loc="lower right", bbox_to_anchor=(1, 1), ncols=4, **style)
+            ax.legend(loc="lower right", bbox_to_anchor=(1, 1), ncols=5, **style)
         return ax.figure
 
     def _repr_png_(self) -> bytes:

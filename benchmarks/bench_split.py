@@ -1,0 +1,128 @@
+"""Split beside torch.distributed.pipelining, RPC and one process: python -m benchmarks.bench_split [local|link]"""
+
+import functools
+import subprocess
+import sys
+
+import torch
+from torch.nn import functional as F
+
+import splitlab as sl
+from tests.link.hosts import ADDRESSES, listening, two_hosts, why_no_namespaces
+
+from .harness import heading, race, row
+from .split_peers import RATE, case, rpc_step, second_process
+
+sgd = functools.partial(torch.optim.SGD, lr=RATE)
+
+
+def times(step, steps):
+    return lambda: [step() for _ in range(steps)]
+
+
+def per_step(contenders, steps, rounds=9):
+    return {name: seconds / steps for name, seconds in race(contenders, rounds).items()}
+
+
+def split_step(name, worker, **options):
+    model, x, y = case(name)
+    return functools.partial(sl.Split(model, "front", ["cpu", worker], F.mse_loss, sgd, **options).step, x, y)
+
+
+def plain_step(name, threads=1, cut=False):
+    model, x, y = case(name)
+    optimizer = sgd(model.parameters())
+
+    def step():
+        torch.set_num_threads(threads)
+        if cut:
+            c = sl.cut(model.front(x))
+            F.mse_loss(model.back(c.value), y).backward()
+            c.backward()
+        else:
+            F.mse_loss(model(x), y).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        torch.set_num_threads(1)
+
+    return step
+
+
+def placed_step(name, worker):
+    model, x, y = case(name)
+    back, optimizer = sl.place(model.back, worker, sgd), sgd(model.front.parameters())
+
+    def step():
+        F.mse_loss(back(model.front(x)), y).backward()
+        back.update()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return step
+
+
+def fastest(found, prefix):
+    name = min((name for name in found if name.startswith(prefix)), key=found.get)
+    return name, found[name]
+
+
+def local():
+    heading("Split on one machine")
+    with sl.spawn() as worker, second_process() as pipeline:
+        steps = {f"split {m}": split_step("toy", worker, microbatches=m) for m in (1, 4)}
+        steps |= {"RPC": rpc_step("toy"), "place": placed_step("toy", worker)}
+        steps |= {"plain": plain_step("toy"), "cut": plain_step("toy", cut=True)}
+        contenders = {name: times(step, 50) for name, step in steps.items()}
+        contenders |= {f"pipelining {m}": pipeline("toy", "GPipe", m, steps=50) for m in (1, 4)}
+        found = per_step(contenders, 50, rounds=15)
+        row("4-3-1 net", found["split 1"], "RPC", found["RPC"], 0.5)
+        row("4-3-1 net", found["split 1"], "pipelining", found["pipelining 1"], 0.5)
+        row("4-3-1 net, 4 micro-batches", found["split 4"], "pipelining", found["pipelining 4"], 0.5)
+        row("4-3-1 net, `place`", found["place"], "RPC", found["RPC"])
+        row("4-3-1 net, `cut`", found["cut"], "uncut", found["plain"])
+
+        steps = {f"{m} micro-batches": split_step("mlp", worker, microbatches=m) for m in (4, 8)}
+        steps |= {
+            "one thread": plain_step("mlp"),
+            "two threads": plain_step("mlp", 2),
+            "cut": plain_step("mlp", cut=True),
+        }
+        contenders = {name: times(step, 3) for name, step in steps.items()}
+        for schedule, m in (("GPipe", 4), ("1F1B", 4), ("1F1B", 8)):
+            contenders[f"pipelining, {schedule} x{m}"] = pipeline("mlp", schedule, m, steps=3)
+        found = per_step(contenders, 3)
+        name, ours = fastest(found, ("4", "8"))
+        row(f"6x512 MLP, {name}", ours, *fastest(found, "pipelining"), 1)
+        row(f"6x512 MLP, {name}", ours, "unsplit, one thread", found["one thread"], 0.62)
+        row(f"6x512 MLP, {name}", ours, "unsplit, two threads", found["two threads"])
+        row("6x512 MLP, `cut`", found["cut"], "uncut", found["one thread"])
+
+
+def link():
+    if reason := why_no_namespaces():
+        print(f"\nThe 100 Mbit/s benchmark is skipped: {reason}.")
+        return
+    with two_hosts("100mbit") as (here, there), listening(f"--listen={ADDRESSES[1]}:7733", inside=there) as (_, *login):
+        subprocess.run(
+            [*here, sys.executable, "-m", "benchmarks.bench_split", "first_host", *login, *there], check=True
+        )
+
+
+def first_host(address, key, *there):
+    heading("Split on two hosts, 100 Mbit/s")
+    with sl.connect(address, key=key) as worker, second_process(there, "wire") as pipeline:
+        codecs = {None: None, "bf16": None, "int8": 1 / 3, "int4": 1 / 5}
+        steps = {f"{c}, x{m}": split_step("cnn", worker, microbatches=m, compress=c) for c in codecs for m in (1, 4)}
+        contenders = {name: times(step, 2) for name, step in steps.items()}
+        for schedule, m in (("GPipe", 1), ("GPipe", 4), ("1F1B", 4), ("1F1B", 8)):
+            contenders[f"pipelining, {schedule} x{m}"] = pipeline("cnn", schedule, m, steps=2)
+        found = per_step(contenders, 2, rounds=5)
+        for codec, target in codecs.items():
+            name, ours = fastest(found, str(codec))
+            row(f"MNIST-1D CNN, compress={name}", ours, *fastest(found, "pipelining"), target)
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    for part, *arguments in [sys.argv[1:]] if sys.argv[1:] else [["local"], ["link"]]:
+        {"local": local, "link": link, "first_host": first_host}[part](*arguments)
