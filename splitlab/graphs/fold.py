@@ -2,6 +2,8 @@
 
 import functools
 import itertools
+import math
+from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -37,14 +39,17 @@ def fold(nodes: Sequence[Node], depth: int | None, lines: float) -> Folding:
     if depth is not None:
         return _repeated(nodes, _by_module(nodes, depth), shapes=True), depth
     best: Folding = _by_module(nodes, None), None
-    if _height(nodes, best[0]) <= lines:
+    if math.isinf(lines):
         return best
-    for groups, level in _candidates(nodes, best[0]):
+    too_wide = None
+    for groups, level in itertools.chain([best], _candidates(nodes, best[0])):
         if _height(nodes, groups) <= lines:
-            return groups, level
+            if _breadth(nodes, groups) <= lines / 12:
+                return groups, level
+            too_wide = too_wide or (groups, level)
         if len(groups) < len(best[0]):
             best = groups, level
-    return _by_stretch(nodes, best[0], max(2, int(lines / 9))), best[1]
+    return too_wide or (_by_stretch(nodes, best[0], max(2, int(lines / 9))), best[1])
 
 
 def _candidates(nodes: Sequence[Node], operations: list[Group]) -> Iterator[Folding]:
@@ -59,6 +64,21 @@ def _candidates(nodes: Sequence[Node], operations: list[Group]) -> Iterator[Fold
 
 def _height(nodes: Sequence[Node], groups: list[Group]) -> float:
     return sum(3.2 + (min(len(nodes[group.turns[0][0]].saved), MOST_ROWS) if group.single else 3) for group in groups)
+
+
+def _breadth(nodes: Sequence[Node], groups: list[Group]) -> int:
+    """About how many boxes stand side by side, if each is as near to the outputs as it can be."""
+    place = {index: number for number, group in enumerate(groups) for index in group.turns[0]}
+    rows = [0] * len(groups)
+    boxes: Counter[int] = Counter()
+    for number, group in reversed(list(enumerate(groups))):
+        sources = {source for index in group.turns[0] for source in nodes[index].inputs}
+        for earlier in {place[source] for source in sources if source in place} - {number}:
+            rows[earlier] = max(rows[earlier], rows[number] + 1)
+        boxes[rows[number]] += 1
+        if group.single:
+            boxes[rows[number] + 1] += min(4, sum(nodes[source].kind != "operation" for source in sources))
+    return max(boxes.values())
 
 
 def _by_module(nodes: Sequence[Node], depth: int | None) -> list[Group]:

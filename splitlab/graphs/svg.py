@@ -13,7 +13,7 @@ from .look import IN_LEGEND, MUTED, PAD, box_size, draw_box, draw_legend
 from .pen import FONT, arrow, rect, text, text_width, times, wrap
 from .view import Edge, View
 
-_MOST_USES = 6
+_MOST_USES = 2
 
 
 def to_svg(view: View) -> str:

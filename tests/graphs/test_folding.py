@@ -93,6 +93,14 @@ def test_the_bytes_in_a_repetition_are_totals():
     assert "saved result (2, 8): activation, 6.4 kB" in str(sl.graph(unrolled(cell, 100)[-1], cell))
 
 
+@pytest.mark.parametrize("named", [True, False])
+def test_a_graph_that_is_only_too_wide_folds_too(named):
+    heads, h = nn.ModuleList(nn.Linear(8, size) for size in range(1, 6)), torch.ones(2, 8, requires_grad=True).relu()
+    graph = sl.graph([head(h).sum() for head in heads], heads if named else None)
+    assert graph.view().notes[-1].startswith("Folded")
+    assert int(ElementTree.fromstring(graph.to_svg()).get("height")) < 800
+
+
 def test_steps_that_grow_still_fold():
     h = torch.ones(1, requires_grad=True)
     for _ in range(200):
