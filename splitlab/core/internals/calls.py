@@ -1,7 +1,9 @@
 """A module's own tables, and how to step into a forward pass that is under way."""
 
+import sys
+import types
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -59,6 +61,17 @@ def become(stand_in: Tensor, real: Tensor) -> None:
     """Turn ``stand_in`` into ``real``, history included, for everybody who holds it. ``real`` is used up."""
     torch._C._swap_tensor_impl(stand_in, real)
     stand_in.__class__, stand_in.__dict__ = type(real), vars(real)
+
+
+def is_transform(frame: types.FrameType) -> bool:
+    """Whether what this frame calls runs under ``torch.func`` or ``torch.compile``."""
+    compiles = frame.f_code.co_name == "compile_wrapper"
+    return compiles or str(frame.f_globals.get("__name__")).startswith("torch._functorch")
+
+
+def uncompiled() -> AbstractContextManager[Any]:
+    """Compiled functions run eagerly in this. Without any, it saves the second that importing the compiler takes."""
+    return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()
 
 
 def leave(mode: TorchFunctionMode) -> bool:

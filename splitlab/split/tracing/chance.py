@@ -1,38 +1,36 @@
 """The random streams that a forward pass may draw from."""
 
-import base64
+import random
 import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 
 from ..engine.ambient import Streams, read_streams, write_streams
 
 
-def python_streams(streams: Streams | None = None) -> Streams:
-    """Those that a replay draws from again: the ones of ``random`` and of NumPy."""
-    streams = streams or read_streams()
-    return {name: streams[name] for name in ("random", "numpy")}
+def python_streams() -> tuple[Any, ...]:
+    """Those that a replay draws from again, ``random``'s and NumPy's. Every run compares them, so this is quick."""
+    _, words, *rest = np.random.get_state()
+    return random.getstate(), words.tobytes(), *rest  # type: ignore[attr-defined]
 
 
-def as_json(streams: Streams) -> dict[str, list[Any]]:
-    def spell(field: Any) -> Any:
-        return [base64.b64encode(field).decode()] if isinstance(field, bytes) else field
-
-    return {name: list(map(spell, state)) for name, state in streams.items()}
+def as_json(streams: tuple[Any, ...]) -> list[Any]:
+    python, words, *rest = streams
+    return [python, words.hex(), *rest]
 
 
-def from_json(note: dict[str, list[Any]]) -> Streams:
-    def read(field: Any) -> Any:
-        return base64.b64decode(field[0]) if isinstance(field, list) else field
+def set_from_json(note: list[Any]) -> None:
+    (version, numbers, gauss), words, *rest = note
+    random.setstate((version, tuple(numbers), gauss))
+    np.random.set_state(("MT19937", np.frombuffer(bytes.fromhex(words), np.uint32), *rest))
 
-    return {name: tuple(map(read, state)) for name, state in note.items()}
 
-
-def digest(streams: Streams) -> int:
-    return zlib.crc32(repr(as_json(streams)).encode())
+def digest(streams: tuple[Any, ...]) -> int:
+    return zlib.crc32(repr(streams).encode())
 
 
 def all_streams(devices: Iterable[torch.device]) -> Streams:

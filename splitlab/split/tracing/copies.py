@@ -44,8 +44,8 @@ class Share:
                     self.left[id(tensor)] = repr(path), (tuple(tensor.shape), tensor.dtype)
             if index not in homes[name] and (name not in plan.opened or index < min(homes[name])):
                 self.left |= {id(table): OrderedDict() for table in hook_tables(module) if table}
-        for key in taken:
-            self.left.pop(key, None)
+        for identity in taken:
+            self.left.pop(identity, None)
 
     def pickled(self) -> tuple[bytes, list[Any]]:
         """The tensors stay outside, for whoever pickles the stage to send as they see fit."""
@@ -102,7 +102,8 @@ class Mirror:
         self.shared, self.snapshot = shared, Snapshot(shared.values())
 
     def changes(self) -> dict[str, Any]:
-        changed, found = self.snapshot.changes(), {}
+        changed = self.snapshot.changes()
+        found: dict[str, Any] = {}
         for name, module in self.shared.items():
             attributes = vars(module)
             changed.pop(id(attributes[BUFFERS]), None)

@@ -12,9 +12,10 @@ import torch
 from torch import Tensor, nn
 
 from ...core.internals.calls import BOOKKEEPING, BUFFERS, PARAMETERS, hook_tables, slots_of
-from ...core.nest import children
+from ...core.nest import children, tensors_in
 
 _REMEMBERED = 64
+_SHORT = 8  # A longer list in the model is more likely a log than a setting.
 _SMALL = 64  # A larger integer is more likely a step count than a switch.
 
 
@@ -78,7 +79,7 @@ class Guard:
         self._contents = self._identities()
 
 
-def _kind(value: Any, sizes: list[int] | None, depth: int = 4) -> Hashable:
+def _kind(value: Any, sizes: list[int] | None, depth: int = 4) -> Any:
     """As much of ``value`` as a branch is likely to depend on. The sizes of its tensors go to ``sizes``."""
     if isinstance(value, Tensor):
         if sizes is None or value.is_nested:
@@ -89,6 +90,7 @@ def _kind(value: Any, sizes: list[int] | None, depth: int = 4) -> Hashable:
         return repr(value)
     if isinstance(value, int | float):
         return type(value), value > 0, value < 0
-    if not depth or (sizes is None and isinstance(value, list) and len(value) > 8):
+    is_data = isinstance(value, list) and (len(value) > _SHORT if sizes is None else not tensors_in(value))
+    if is_data or not depth:
         return type(value)
     return type(value), *((key, _kind(item, sizes, depth - 1)) for key, item in children(value).items())

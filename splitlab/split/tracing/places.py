@@ -33,7 +33,7 @@ def crossing(survey: Survey, time: float) -> list[Value]:
 def obstacle(survey: Survey, call: Call | None, values: list[Value]) -> str | None:
     """Why no cut can follow ``call``, which ``values`` would cross; None if one can."""
     if call is None:
-        return "it isn't called for this input in this mode (calling its forward method directly doesn't count)"
+        return "it isn't called in this pass, for this input and mode or by chance (calling its forward doesn't count)"
     if (count := len(survey.calls[call.name])) > 1:
         return f"{call.name!r} is called {count} times in one forward pass, so that is more than one place"
     if call.wrapper:

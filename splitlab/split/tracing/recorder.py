@@ -21,7 +21,9 @@ from .notes import NEW, Relative, encode
 from .plan import Cut, Plan, slot_site
 from .watcher import INPUT, Watcher, part, tensors_of, variables
 
-OPEN, RUN, UNSET = ["open"], ["run"], ["unset"]
+# Answers that aren't values: replay this call's Python; run this operation; it returns its first argument, which is
+# one of the model's own tensors; this attribute didn't exist.
+OPEN, RUN, FIRST, UNSET = ["open"], ["run"], ["first"], ["unset"]
 
 
 class Stop(BaseException):
@@ -74,16 +76,19 @@ class Recorder(Watcher):
         result = func(*args, **kwargs)
         if isinstance(result, Tensor):
             if args and result is args[0] and not self.names(result) and id(result) in self._own:
-                self.answers[site] = ["first"]
+                self.answers[site] = FIRST
                 return result
         elif not (args and isinstance(args[0], Tensor)) and not tensors_in((result, args, kwargs)):
             self.answers[site] = RUN  # It sets or reads some state of torch's, such as the grad mode.
             return result
-        elif type(result) is int and name in ("size", "__len__"):
-            self.answers[site] = Relative(result, args[1] if len(args) > 1 else kwargs.get("dim", 0))
-            return result
         self.record(site, result)
+        self.relate(site, name, result, args, kwargs)
         return result
+
+    def relate(self, site: str, name: str, result: Any, args: Any, kwargs: Any) -> None:
+        """Mark an integer that is the size of one dimension."""
+        if type(result) is int and name in ("size", "__len__"):
+            self.answers[site] = Relative(result, args[1] if len(args) > 1 else kwargs.get("dim", 0))
 
     @functools.cached_property
     def _own(self) -> set[int]:

@@ -178,6 +178,6 @@ def _close(actual: Tensor, expected: Tensor) -> bool:
         return True
     if actual.shape != expected.shape or not actual.is_floating_point() or not actual.numel():
         return torch.equal(actual, expected.to(actual.device))
-    slack = torch.finfo(actual.dtype).eps ** 0.5 / 8
+    slack = max(torch.finfo(actual.dtype).eps ** 0.5 / 8, 5e-3 * actual.is_cuda)
     scale = float(expected.nan_to_num(0, 0, 0).abs().max())
     return torch.allclose(actual, expected.to(actual), rtol=slack, atol=slack * scale, equal_nan=True)

@@ -12,15 +12,14 @@ from torch import Tensor, nn
 from ...core.errors import SplitlabError
 from ...core.internals.calls import become, leave
 from ...core.nest import tensors_in
-from ..engine.ambient import write_streams
 from . import chance
 from .aliases import check_unwritten
 from .effects import Snapshot
 from .ghost import Ghost, Unforeseen, ghost, running
 from .names import CannotCut
-from .notes import NEW, Relative, decode
+from .notes import NEW, decode
 from .plan import Plan, slot_site
-from .recorder import OPEN, RUN, UNSET, Recorder, Stop
+from .recorder import FIRST, OPEN, RUN, UNSET, Recorder, Stop
 from .watcher import INPUT, named_inputs, part
 
 _parse = functools.lru_cache(16)(json.loads)
@@ -58,7 +57,11 @@ class Run(Recorder):
         self.arrived = [tensor.clone() for tensor in tensors]
         self.reference = tensors[0] if tensors else None
         running.device = tensors[0].device if tensors else None
-        self.kept = chance.all_streams(tensor.device for tensor in tensors[:1])
+        # A replay runs no random operation, but it does call random.random() and torch.manual_seed() again.
+        quick = not any("streams" in segment for segment in self.notes["segments"]) and not any(
+            t.is_cuda for t in tensors
+        )
+        self.kept: Any = torch.get_rng_state() if quick else chance.all_streams(tensor.device for tensor in tensors[:1])
         if self.plan.effects:
             self.snapshot = Snapshot([self.model, *(m for name, m in self.modules.items() if name in self.plan.opened)])
         self.earlier = {"inputs": self.notes["inputs"], "segments": []}
@@ -98,12 +101,11 @@ class Run(Recorder):
     def operation(self, site: str, name: str, func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         if self.segment == self.index:
             return self.record_operation(site, name, func, args, kwargs)
-        if site in self.given and self.given[site] in (RUN, ["first"]):
+        if site in self.given and self.given[site] in (RUN, FIRST):
             answer = self.answers[site] = self.given[site]
             return func(*args, **kwargs) if answer == RUN else args[0]
         result = self._replay(site)
-        if type(result) is int and name in ("size", "__len__"):
-            self.answers[site] = Relative(result, args[1] if len(args) > 1 else kwargs.get("dim", 0))
+        self.relate(site, name, result, args, kwargs)
         return result
 
     def call(self, site: str, name: str, func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -141,7 +143,7 @@ class Run(Recorder):
         segment = self.notes["segments"][self.segment]
         self.given, self.answers = segment["answers"], {}
         if "streams" in segment:
-            write_streams(chance.from_json(segment["streams"]["start"]))
+            chance.set_from_json(segment["streams"]["start"])
         for (module, key), stage in self.plan.slots.items():
             if stage == self.segment:
                 attributes, site = vars(self.model.get_submodule(module)), slot_site(module, key)
@@ -192,5 +194,5 @@ class Run(Recorder):
         return self.start_recording(self.index) if self.index < len(self.plan.cuts) else None
 
     def _stop_replaying(self) -> None:
-        chance.set_all_streams(self.kept)
+        (torch.set_rng_state if isinstance(self.kept, Tensor) else chance.set_all_streams)(self.kept)
         self.replayed = self.snapshot.changes() if self.snapshot is not None else None

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...core.internals.calls import BOOKKEEPING, memory_of
+from ...core.internals.calls import BOOKKEEPING, is_transform, memory_of, uncompiled
 from ...core.internals.tensors import version_of
 from ...core.nest import map_tensors, tensors_in
 from .chance import python_streams
@@ -81,7 +81,8 @@ class Survey(Watcher):
         for site, value in named_inputs(args, kwargs).items():
             self._name(site, value)
         before, streams = self._describe((args, kwargs)), python_streams()
-        output = self.watch(self.sandbox.model, {name: m for name, m in self.modules.items() if name}, args, kwargs)
+        with uncompiled():
+            output = self.watch(self.sandbox.model, {name: m for name, m in self.modules.items() if name}, args, kwargs)
         self.changes_input = self._describe((args, kwargs)) != before
         self.by_chance |= python_streams() != streams
         self._note_attributes(self.modules)
@@ -108,9 +109,10 @@ class Survey(Watcher):
         result = func(*args, **kwargs)
         for tensor, version in zip(inputs, versions, strict=True):
             if version_of(tensor) != version:
-                for view in self._views[memory_of(tensor)]:
-                    if view.tensor() is not None:
-                        view.written, view.uses = self.time, view.uses[-1:]
+                views = self._views[memory_of(tensor)]
+                views[:] = [view for view in views if view.tensor() is not None]
+                for view in views:
+                    view.written, view.uses = self.time, view.uses[-1:]
         self.by_chance |= name.startswith("rand") and isinstance(result, Tensor) and result.numel() == 1
         if not any(result is tensor and id(tensor) in self._own for tensor in inputs):
             self._name(site, result)
@@ -207,8 +209,8 @@ def _wrapper() -> str | None:
         module = str(frame.f_globals.get("__name__"))
         if module == "torch.autograd.function":
             return "a custom autograd Function or a reentrant checkpoint"
-        if module.startswith("torch._functorch"):
-            return "a torch.func transform"
+        if is_transform(frame):
+            return "a torch.func transform or a compiled function"
         if module == "torch.utils.checkpoint" and inside_users_code:
             return "a checkpoint, which runs it again during backward"
         inside_users_code |= home(frame) != "torch"

@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import random
 import types
+import weakref
 from typing import NamedTuple
 
 import numpy as np
@@ -492,12 +493,30 @@ def test_a_refusal_names_the_cause_and_a_cut_that_works(forward, cause):
     assert_like_eager(model, sl.stages(model, "a", rows()), rows())
 
 
+def test_a_compiled_block_may_lie_on_either_side_but_not_hold_the_cut():
+    model, x = net(mid_expression), rows()
+    expected = model(x)
+    model.a, model.c = (torch.compile(layer, backend="eager") for layer in (model.a, model.c))
+    assert torch.equal(chained(sl.stages(model, "b", x), x), expected)
+    with pytest.raises(sl.SplitlabError, match="compiled function"):
+        sl.stages(torch.compile(net(mid_expression), backend="eager"), "_orig_mod.b", x)
+
+
 def test_weights_that_forward_changes_are_left_as_they_were():
     model = net(lambda self, ids: self.c(self.b(self.a(ids))), a=nn.Embedding(5, 4, max_norm=0.1))
     before = model.a.weight.clone()
     stages = sl.stages(model, "b", torch.arange(5))
     assert torch.equal(model.a.weight, before)
     assert_like_eager(model, stages, torch.arange(5))
+
+
+def test_a_pass_holds_on_to_no_tensor():
+    front, back = sl.stages(net(batch_branches), "b", rows())
+    crossing = front(rows(6))
+    output = back(crossing)
+    references = [weakref.ref(tensor) for tensor in tensors_in((crossing, output))]
+    del crossing, output
+    assert [reference() for reference in references] == [None] * len(references)
 
 
 def test_a_cache_that_the_caller_holds_is_refused():
