@@ -1,0 +1,143 @@
+"""What it takes to watch a training loop from a ``TorchFunctionMode`` without disturbing it."""
+
+import math
+import random
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch._C._dynamo import eval_frame
+from torch.autograd.graph import Node
+from torch.overrides import TorchFunctionMode
+
+from .freeing import _KEY, _Later
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+# The names under which a mode sees these calls.
+SET_GRAD_ENABLED = "_set_grad_enabled"
+UNSCALE = "_amp_foreach_non_finite_check_and_unscale_"
+PROFILER_OPS = ("_record_function_enter_new", "_record_function_exit._RecordFunction")
+
+_chance = random.Random(0).random
+unobserved = torch._C.DisableTorchFunction
+LeafNode: type = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
+_READABLE = {torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.complex64, torch.complex128}
+next_node_number = torch.autograd._get_sequence_nr
+
+
+def attach(node: Node, key: str, note: object) -> None:
+    """Put ``note`` in the node's metadata, which touches the node: see ``freeing``.
+
+    No walk tells how deep a growing graph is, so long paths are broken at random. One of 2,000 nodes stays whole
+    with a chance of 1 in 10**13.
+    """
+    metadata: dict[str, object] = node.metadata  # type: ignore[assignment]
+    metadata[key] = note
+    if _chance() < 1 / 64:
+        metadata[_KEY] = _Later(node.next_functions)
+
+
+def node_number(node: Node) -> int:
+    """Nodes are numbered as their thread makes them."""
+    return node._sequence_nr()
+
+
+def function_of(node: Node) -> Any:
+    """The ``autograd.Function`` subclass behind ``node``, or ``None`` for a built-in operation."""
+    return getattr(node, "_forward_cls", None)
+
+
+def base_of(tensor: Tensor) -> Tensor:
+    return tensor if tensor._base is None else tensor._base
+
+
+def address_of(tensor: Tensor) -> int | None:
+    """One number for a tensor and all its views and aliases."""
+    return tensor.untyped_storage()._cdata if torch._C._has_storage(tensor) else None
+
+
+def members_of(module: nn.Module) -> dict[str, Any]:
+    """Everything that is read as ``module.name``, registered or not."""
+    registered = [*module._modules.items(), *module._parameters.items(), *module._buffers.items()]
+    return dict(registered) | {name: value for name, value in vars(module).items() if name not in _TABLES}
+
+
+_TABLES = frozenset(vars(nn.Module()))
+
+
+def in_function_forward() -> bool:
+    """``Function.apply`` switches off forward-mode gradients too, which ``no_grad`` doesn't."""
+    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+
+
+def in_transform() -> bool:
+    """Under ``torch.func`` or ``jit.trace``, tensors are stand-ins and an extra operation would be recorded."""
+    return torch._C._are_functorch_transforms_active() or torch._C._is_tracing()
+
+
+def dispatch_is_watched() -> bool:
+    """A selective checkpoint counts operations, so an extra one in forward would derail its recomputation."""
+    return torch._C._len_torch_dispatch_stack() > 0
+
+
+def lift(mode: TorchFunctionMode) -> bool:
+    """Take ``mode`` off this thread's stack if it is on top, and say whether it was."""
+    depth = torch._C._len_torch_function_stack()
+    if not depth or torch._C._get_function_stack_at(depth - 1) is not mode:
+        return False
+    torch._C._pop_torch_function_stack()
+    return True
+
+
+def remove(mode: TorchFunctionMode) -> None:
+    """Take ``mode`` off this thread's stack, wherever it is."""
+    stack = [torch._C._pop_torch_function_stack() for _ in range(torch._C._len_torch_function_stack())]
+    for other in reversed(stack):
+        if other is not mode:
+            torch._C._push_on_torch_function_stack(other)
+
+
+def never_compiled(function: F) -> F:
+    """Keep ``torch.compile`` off ``function`` and its callees after a graph break, without importing the compiler."""
+    skip = eval_frame._FrameAction.SKIP
+    eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(skip, skip))
+    return function
+
+
+def readable(tensor: Tensor | None) -> bool:
+    """Whether this process can cheaply read the numbers: not on the meta device, sharded, nested or quantized."""
+    return (
+        tensor is not None
+        and tensor.dtype in _READABLE
+        and not (tensor.is_meta or tensor.is_nested)
+        and type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
+    )
+
+
+def magnitudes(tensors: Sequence[Tensor]) -> list[float]:
+    """A size for each readable tensor: 0 only if all of it is, and NaN or infinite only if some of it is."""
+    dense = [t if t.layout is torch.strided and not t.requires_grad else _dense(t) for t in tensors]
+    sizes = numbers(torch._foreach_norm(dense)) if dense else []
+    if 0 not in sizes and math.inf not in sizes:
+        return sizes
+    # A norm can underflow or overflow where the elements don't.
+    return [
+        tensor.abs().max().item() if size in (0, math.inf) and tensor.numel() else size
+        for size, tensor in zip(sizes, dense, strict=True)
+    ]
+
+
+def numbers(scalars: Sequence[Tensor]) -> list[float]:
+    """Read scalars, waiting for an accelerator once."""
+    if len(scalars) < 2 or scalars[0].is_cpu:
+        return list(map(Tensor.item, scalars))
+    return torch.stack([scalar.to(scalars[0].device) for scalar in scalars]).tolist()
+
+
+def _dense(tensor: Tensor) -> Tensor:
+    tensor = tensor.detach()
+    if tensor.layout is torch.strided:
+        return tensor
+    return tensor._values() if tensor.is_sparse else tensor.values()

@@ -1,0 +1,79 @@
+"""Collects what the rules say: one finding a line, however many steps and parameters it touches."""
+
+import linecache
+import sys
+from collections.abc import Iterable, Mapping
+
+from .facts import Leaf
+from .report import Finding, Place
+from .sites import Site
+
+LESSONS = {
+    "cut-graph": "08_missing_gradients",
+    "dead-term": "08_missing_gradients",
+    "zero-gradient": "08_missing_gradients",
+    "never-updated": "08_missing_gradients",
+    "not-frozen": "06_train_only_the_front",
+    "freed-graph": "03_retain_graph",
+    "overwritten": "01_the_graph",
+    "growing-graph": "03_retain_graph",
+    "never-cleared": "03_retain_graph",
+    "wiped-gradient": "03_retain_graph",
+    "non-finite": "08_missing_gradients",
+    "custom-backward": "08_missing_gradients",
+    "broadcast-loss": "08_missing_gradients",
+}
+
+
+class Findings:
+    def __init__(self) -> None:
+        self.explained = 0  # The leaves that already have a finding.
+        self.unseen: dict[tuple[str, int], Place] = {}
+        self._found: dict[tuple[str, int], tuple[str, Place, str, tuple[Place, ...], dict[Leaf, None]]] = {}
+
+    def add(
+        self,
+        kind: str,
+        site: Site,
+        message: str,
+        fix: str,
+        leaves: Iterable[Leaf] = (),
+        related: Mapping[str, Site | None] | None = None,
+    ) -> None:
+        key = site.file, site.line
+        if key not in self._found:
+            others = [(note, other) for note, other in (related or {}).items() if other]
+            notes = {(other.file, other.line): (other, note) for note, other in reversed(others)}
+            places = tuple(place(*pair) for line, pair in reversed(notes.items()) if line != key)
+            self._found[key] = kind, place(site, message), fix, places, {}
+        for leaf in leaves:
+            self.explained |= leaf.bit
+            affected = self._found[key][-1]
+            if len(affected) < 10_000:
+                affected[leaf] = None
+
+    def cannot_see(self, site: Site, reason: str) -> None:
+        if (site.file, site.line) not in self.unseen:
+            self.unseen[site.file, site.line] = place(site, reason)
+
+    def __bool__(self) -> bool:
+        return bool(self._found)
+
+    def written_out(self) -> list[Finding]:
+        return [
+            Finding(kind, at.file, at.line, at.source, at.message, fix, _names(leaves), LESSONS[kind], related)
+            for kind, at, fix, related, leaves in self._found.values()
+        ]
+
+
+def _names(leaves: Iterable[Leaf]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(str(leaf) for leaf in leaves))
+
+
+def place(site: Site, message: str) -> Place:
+    """A site as the user knows it: a cell goes by its number, as in IPython's tracebacks."""
+    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    cell = shell and shell.compile.format_code_name(site.file)
+    return Place(
+        " ".join(cell) if cell else site.file, site.line, linecache.getline(site.file, site.line).strip(), message
+    )

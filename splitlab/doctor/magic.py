@@ -1,0 +1,43 @@
+"""``%%diagnose``, after ``%load_ext splitlab``."""
+
+import ast
+import sys
+from typing import Any
+
+from .session import diagnose
+
+
+def load_ipython_extension(shell: Any) -> None:
+    """Register ``%%diagnose``. IPython calls this for ``%load_ext splitlab``."""
+    from IPython.core.error import UsageError
+    from IPython.display import display
+
+    def magic(line: str, cell: str) -> Any:
+        """Run the cell under splitlab.diagnose and show the report. `%%diagnose NAME` also keeps it as NAME."""
+        name = line.partition("#")[0].strip()
+        if name and not name.isidentifier():
+            raise UsageError(f"%%diagnose takes one variable name for the report, or nothing, but got {name!r}.")
+        body, last = _compile(shell, f"# %%diagnose\n{cell}")
+        with diagnose() as report:
+            if name:
+                shell.user_ns[name] = report
+            exec(body, shell.user_global_ns, shell.user_ns)
+            value = eval(last, shell.user_global_ns, shell.user_ns)
+        display(report)
+        return value
+
+    shell.register_magic_function(magic, "cell", "diagnose")
+
+
+def _compile(shell: Any, cell: str) -> tuple[Any, Any]:
+    """The cell's statements and its last expression, under the number of the cell that is running."""
+    source = shell.transform_cell(cell)
+    frame: Any = sys._getframe()
+    while frame and not shell.compile.format_code_name(frame.f_code.co_filename):
+        frame = frame.f_back
+    label = shell.compile.format_code_name(frame.f_code.co_filename)[1] if frame else ""
+    file = shell.compile.cache(source, int("".join(filter(str.isdigit, label)) or shell.execution_count))
+    tree = shell.transform_ast(shell.compile.ast_parse(source, file))
+    shown = tree.body and isinstance(tree.body[-1], ast.Expr) and not cell.rstrip().endswith(";")
+    last = ast.Expression(tree.body.pop().value) if shown else ast.parse("None", mode="eval")
+    return shell.compile(tree, file, "exec"), shell.compile(last, file, "eval")

@@ -1,0 +1,118 @@
+"""The result of a diagnosis, as data, text, HTML and JSON."""
+
+import dataclasses
+import html
+import json
+import re
+import textwrap
+from dataclasses import dataclass, field
+
+from ..core.palette import GREEN, GREY, RED
+from ..core.state import stamp
+from ..core.text import listing
+
+
+@dataclass(frozen=True)
+class Place:
+    """A line, and something to say about it."""
+
+    file: str
+    line: int
+    source: str
+    message: str
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One cause: the line, what happened, the parameters that it affects, and the way out."""
+
+    kind: str
+    file: str
+    line: int
+    source: str
+    message: str
+    fix: str
+    parameters: tuple[str, ...]
+    lesson: str
+    related: tuple[Place, ...] = ()
+
+    def _details(self) -> list[tuple[str, str]]:
+        affected = [("Affects", listing(self.parameters, 6))] if self.parameters else []
+        return [*affected, ("Fix", self.fix), ("Lesson", self.lesson)]
+
+    def __str__(self) -> str:
+        lines = [f"{_where(self)}: {self.kind}", f"    {self.source}", _wrap(self.message)]
+        lines += [f"  {place.message}: {_where(place)}: {place.source}" for place in self.related]
+        return "\n".join(lines + [_wrap(f"{label}: {text}") for label, text in self._details()])
+
+    def _repr_html_(self) -> str:
+        rows = [_prose(self.message)]
+        rows += [f"{_prose(p.message)}: {html.escape(_where(p))}: {_code(p.source)}" for p in self.related]
+        rows += [f"<b>{label}:</b> {_prose(text)}" for label, text in self._details()]
+        source = f'<pre style="margin:6px 0;padding:4px 8px;background:#8882">{html.escape(self.source)}</pre>'
+        body = "".join(f'<div style="margin:3px 0">{row}</div>' for row in rows)
+        return _card(RED, f"<b>{html.escape(_where(self))}</b> · {self.kind}{source}{body}")
+
+
+@dataclass(repr=False)
+class Report:
+    """What :func:`splitlab.diagnose` found. It is filled in when the block ends, also if it raises.
+
+    ``unseen`` lists the lines that it could not see into.
+    """
+
+    findings: list[Finding] = field(default_factory=list)
+    unseen: list[Place] = field(default_factory=list)
+    backwards: int = 0
+    updates: int = 0
+    finished: bool = False
+
+    @property
+    def summary(self) -> str:
+        if not self.finished:
+            return "Still watching: the findings come when the block ends."
+        if not self.findings and not self.backwards:
+            return "No findings, but no backward pass ran on this thread. Put the training loop inside the block."
+        seen = f"{_count(self.backwards, 'backward pass', 'es')} and {_count(self.updates, 'update')}"
+        return f"{_count(len(self.findings), 'finding') if self.findings else 'No findings'} in {seen}."
+
+    def to_json(self) -> str:
+        fields = {name: value for name, value in dataclasses.asdict(self).items() if name != "finished"}
+        return json.dumps(stamp("Report", 1) | fields, indent=2)
+
+    def __repr__(self) -> str:
+        unseen = [f"Not seen: {_where(place)}: {place.source}\n{_wrap(place.message)}" for place in self.unseen]
+        return "\n\n".join([self.summary, *map(str, self.findings), *unseen])
+
+    def _repr_html_(self) -> str:
+        cards = [finding._repr_html_() for finding in self.findings]
+        for place in self.unseen:
+            where = f"<b>Not seen: {html.escape(_where(place))}</b> {_code(place.source)}"
+            cards.append(_card(GREY, f"{where}<br>{_prose(place.message)}"))
+        head = f"<div>{self.summary}</div>" if self.findings else _card(GREEN if self.backwards else GREY, self.summary)
+        # The classes keep MathJax from reading dollar signs in source text as a formula.
+        return f'<div class="tex2jax_ignore mathjax_ignore">{head}{"".join(cards)}</div>'
+
+
+def _where(place: Place | Finding) -> str:
+    return f"{place.file}, line {place.line}" if place.file.startswith("Cell ") else f"{place.file}:{place.line}"
+
+
+def _count(number: int, noun: str, plural: str = "s") -> str:
+    return f"{number:,} {noun}{'' if number == 1 else plural}"
+
+
+def _wrap(text: str) -> str:
+    return textwrap.fill(text, 110, initial_indent="  ", subsequent_indent="  ", break_on_hyphens=False)
+
+
+def _code(text: str) -> str:
+    return f"<code>{html.escape(text)}</code>"
+
+
+def _prose(text: str) -> str:
+    return re.sub("`([^`]+)`", r"<code>\1</code>", html.escape(text))
+
+
+def _card(colour: str, content: str) -> str:
+    return f'<div style="margin:8px 0;padding:4px 12px;border-left:4px solid {colour};max-width:60em">{content}</div>'

@@ -1,0 +1,55 @@
+"""The ways to cut a graph, in plain words, and which cut to blame."""
+
+from ..facts import Cut, Taint
+from ..sites import Origin
+
+_EXPLANATIONS = {
+    "detach": (
+        "`.{op}` hands on the values without their graph",
+        "Use the tensor itself here. Detach only what you log or keep, and don't set `requires_grad` on the result.",
+    ),
+    "copy": (
+        "`{op}` makes a new tensor with the same values and no graph",
+        "Keep the original tensor. Join several with `torch.stack` or `torch.cat`, and convert with `.to(...)`.",
+    ),
+    "assign": (
+        "computed values are written into a weight, which keeps no graph of how they were made",
+        "Pass the computed weight to `F.linear` and the like, or use `torch.func.functional_call`.",
+    ),
+    "discrete": (
+        "`{op}` gives integers or booleans, which carry no gradient",
+        "Train on the soft values, or use `F.gumbel_softmax(hard=True)` or `hard + (soft - soft.detach())`.",
+    ),
+    "number": (
+        "a tensor becomes plain Python or NumPy numbers here, which have no graph",
+        "Do this part with torch operations on the tensor itself. Use `.item()` only for logging.",
+    ),
+    "no_grad": (
+        "gradients are switched off here, so what runs under it records no graph",
+        "Run that part with gradients on (`rsample` for `sample`). To freeze it, call `requires_grad_(False)`.",
+    ),
+    "function": (
+        "this runs inside a reentrant checkpoint or custom Function, none of whose inputs requires a gradient",
+        "Pass `use_reentrant=False` to `checkpoint`, or pass the weights to `apply` as inputs.",
+    ),
+    "flat": (
+        "`{op}` is flat almost everywhere, so the gradient through it is zero",
+        "Use a smooth stand-in, or the straight-through form `x + (hard - x).detach()`.",
+    ),
+    "gradient": (
+        "`{op}` gives a gradient that has no graph of its own",
+        "Compute it with `torch.autograd.grad(..., create_graph=True)`.",
+    ),
+}
+
+
+def explain(cut: Cut) -> tuple[str, str]:
+    """What the cut does, as a clause, and the way out."""
+    cause, fix = _EXPLANATIONS[cut.how]
+    return cause.format(op=cut.op), fix
+
+
+def widest(taint: Taint, mask: int) -> list[Cut]:
+    """The cuts that hide some of ``mask``: first the one that hides most, then the latest."""
+    cuts = [cut for cut in taint if taint[cut] & mask and cut.how != "gradient" and cut.site.origin < Origin.SPLITLAB]
+    return sorted(cuts, key=lambda cut: ((taint[cut] & mask).bit_count(), cut.time), reverse=True)

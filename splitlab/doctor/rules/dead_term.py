@@ -1,0 +1,111 @@
+"""One term of the loss's sum has lost its graph, so the weights train as if it weren't there."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from torch import Tensor
+
+from ..facts import Backward, Cut, Graph, Leaf, Op, Taint, Update, merged
+from ..operations import names
+from ..sites import Origin, Site
+from .base import Rule
+from .cuts import explain
+
+_SUMS = names("Add Sub Rsub Stack Cat")
+_PASSES = names("Neg Sum Mean View Squeeze Unsqueeze ToCopy Clone Alias")
+
+
+class Term(NamedTuple):
+    slope: int  # The leaves that it sends a gradient to.
+    taint: Taint
+
+
+class DeadTerm(Rule):
+    ops = names("add radd iadd sub rsub isub tensor as_tensor")
+
+    def start(self) -> None:
+        self.waiting: dict[Site, tuple[int, list[Term]]] = {}
+        self.updated = self.consumed = 0
+        self.constants: dict[Site, float] = {}
+        self.dead: dict[Cut, tuple[Site, int]] = {}
+        self.alive: set[tuple[Site, Cut]] = set()
+
+    def op(self, op: Op) -> None:
+        """Numbers can't be followed through Python. One that changes at each step comes from the last to leave."""
+        escaped = self.lineage.escaped
+        if not escaped or op.result.numel() != 1 or not op.result.requires_grad:
+            return
+        plain = op.args[:2] if op.stamp else [op.result]
+        values = [value for value in plain if isinstance(value, float) or self._is_constant(value, op)]
+        cuts = [cut for cut in escaped if cut.how != "discrete" and not cut.rejoined]
+        if values and cuts:
+            value = float(values[0].detach() if isinstance(values[0], Tensor) else values[0])
+            site = self.recorder.sites.here()
+            before, self.constants[site] = self.constants.get(site, value), value
+            cut = max(cuts, key=lambda cut: cut.time)
+            if value != before and op.stamp:
+                op.stamp.entered, op.stamp.mask = merged(op.stamp.entered, {cut: escaped[cut]}), -1
+            elif value != before and not op.inputs:
+                self.lineage.taints.set(op.result, {cut: escaped[cut]})
+
+    def _is_constant(self, value: object, op: Op) -> bool:
+        if not isinstance(value, Tensor) or self.lineage.taints.get(value):
+            return False
+        return value.is_floating_point() and (not value.requires_grad or not op.stamp)
+
+    def before_backward(self, backward: Backward) -> None:
+        if self.updated:
+            self._judge()
+        if backward.is_loss:
+            terms = list(_terms(backward.graph, backward.outputs))
+            if backward.accumulates and backward.taint and len(terms) > 1:
+                self.waiting[backward.site] = backward.mask, terms
+
+    def read(self, tensor: Tensor, leaf: Leaf | None, present: bool) -> None:
+        if leaf and not leaf.is_parameter:
+            self.consumed |= leaf.bit
+
+    def before_update(self, update: Update) -> None:
+        self.updated |= update.fed
+
+    def _judge(self) -> None:
+        for site, (mask, terms) in self.waiting.items():
+            for term in terms:
+                for cut, hidden in term.taint.items():
+                    if term.slope & (self.updated | self.consumed):
+                        self.alive.add((site, cut))
+                    elif hidden & mask & self.updated:
+                        self.dead[cut] = site, hidden & self.updated
+        self.waiting, self.updated, self.consumed = {}, 0, 0
+
+    def finish(self, error: BaseException | None) -> None:
+        self._judge()
+        for cut, (site, mask) in self.dead.items():
+            if not cut.rejoined and (site, cut) not in self.alive and cut.site.origin is Origin.USER:
+                cause, fix = explain(cut)
+                message = f"A term of the loss adds to its value but not to its gradient: {cause}."
+                self.say("dead-term", cut.site, message, fix, self.leaves.within(mask), {"The loss is used at": site})
+
+
+def _terms(graph: Graph, outputs: list[Tensor]) -> Iterator[Term]:
+    """Take the loss apart at its sums and constant factors."""
+    stack, seen = [(output.grad_fn, True) for output in outputs], set()
+    while stack:
+        node, unweighted = stack.pop()
+        if node is None or node in seen:
+            continue
+        seen.add(node)
+        stamp, sources = graph.stamps[node], graph.sources[node]
+        stamp.is_term = True
+        for cut in stamp.cuts:
+            cut.rejoined = True
+        kind = node.name().partition("Backward")[0]
+        scales = (kind == "Mul" and (None in sources or len(sources) == 1)) or (kind == "Div" and not any(sources[1:]))
+        if kind not in _SUMS and kind not in _PASSES and not scales:
+            yield Term(stamp.slope, stamp.taint)
+            continue
+        if stamp.entered:
+            # A baseline or an old log-probability is subtracted row by row, and is meant to be constant.
+            added = kind in _SUMS and (stamp.dims == 0 or (stamp.dims == 1 and unweighted and "ub" not in kind))
+            yield Term(0 if added else stamp.slope, stamp.entered)
+        stack += [(source, unweighted and not (scales and stamp.entered)) for source in sources]

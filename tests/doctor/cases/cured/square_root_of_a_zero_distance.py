@@ -1,0 +1,19 @@
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+torch.manual_seed(0)
+embed = nn.Sequential(nn.Linear(10, 16), nn.ReLU(), nn.Linear(16, 4))
+opt = torch.optim.Adam(embed.parameters(), lr=0.01)
+x, ids = torch.randn(12, 10), torch.randint(3, (12,))
+same = (ids[:, None] == ids[None, :]).float()
+
+for step in range(3):
+    e = embed(x)
+    diff = e[:, None] - e[None, :]
+    dist = torch.linalg.vector_norm(diff, dim=-1)
+    loss = (same * dist + (1 - same) * F.relu(1 - dist)).mean()
+    opt.zero_grad()
+    loss.backward()
+    opt.step()
+    print(step, loss.item())

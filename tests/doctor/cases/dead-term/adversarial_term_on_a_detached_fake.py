@@ -1,0 +1,17 @@
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+torch.manual_seed(0)
+G, D = nn.Linear(4, 4), nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 1))
+og, od = torch.optim.Adam(G.parameters()), torch.optim.Adam(D.parameters())
+for _ in range(4):
+    a, b = torch.randn(8, 4), torch.randn(8, 4)
+    fake = G(a)
+    od.zero_grad()
+    (F.softplus(D(fake.detach())).mean() + F.softplus(-D(b)).mean()).backward()
+    od.step()
+    og.zero_grad()
+    adv = F.softplus(-D(fake.detach())).mean()  # <-
+    (adv + 10 * F.l1_loss(fake, b)).backward()
+    og.step()

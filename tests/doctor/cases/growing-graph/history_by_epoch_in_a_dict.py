@@ -1,0 +1,20 @@
+import torch
+from torch import nn
+
+torch.manual_seed(0)
+net = nn.Linear(4, 2)
+opt = torch.optim.SGD(net.parameters(), lr=0.1)
+history = {}
+
+
+def one_epoch():
+    for _ in range(3):
+        loss = net(torch.randn(5, 4)).pow(2).mean()
+        opt.zero_grad()
+        loss.backward()
+        opt.step()
+    return loss
+
+
+for epoch in range(5):
+    history[epoch] = one_epoch()  # <-

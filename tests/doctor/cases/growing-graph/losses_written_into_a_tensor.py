@@ -1,0 +1,12 @@
+import torch
+from torch import nn
+
+torch.manual_seed(0)
+net, curve = nn.Linear(4, 2), torch.zeros(5)
+opt = torch.optim.SGD(net.parameters(), lr=0.1)
+for step in range(5):
+    loss = net(torch.randn(5, 4)).pow(2).mean()
+    opt.zero_grad()
+    loss.backward()
+    opt.step()
+    curve[step] = loss  # <-

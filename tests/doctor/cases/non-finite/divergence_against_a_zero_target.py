@@ -1,0 +1,13 @@
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+torch.manual_seed(0)
+net = nn.Linear(4, 3)
+opt = torch.optim.SGD(net.parameters(), lr=0.1)
+for _ in range(3):
+    p, q = net(torch.randn(5, 4)).softmax(1), F.one_hot(torch.randint(3, (5,)), 3).float()
+    loss = (q * torch.log(q / p)).sum()  # <-
+    opt.zero_grad()
+    loss.backward()
+    opt.step()

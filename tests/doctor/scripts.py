@@ -1,0 +1,42 @@
+"""The scripts in cases/, and ways to run them.
+
+A faulty script lies in the folder named after its kind, and `# <-` marks each line that a right diagnosis may point
+to. These labels are model-labelled.
+"""
+
+import ast
+import contextlib
+from pathlib import Path
+
+import splitlab as sl
+
+CASES = Path(__file__).parent / "cases"
+HEALTHY = sorted([*CASES.glob("healthy/*.py"), *CASES.glob("cured/*.py")])
+FAULTY = sorted(set(CASES.glob("*/*.py")) - set(HEALTHY))
+
+
+def label(path):
+    return f"{path.parent.name}/{path.stem}"
+
+
+def guilty_lines(path):
+    return [number for number, line in enumerate(path.read_text().splitlines(), 1) if line.endswith("# <-")]
+
+
+def run(path, block=sl.diagnose, from_last_loop=False):
+    """Run a script, all of it or its end inside `block`. Gives the block's value, its variables, and its error."""
+    body = ast.parse(path.read_text()).body
+    start = max(i for i, statement in enumerate(body) if isinstance(statement, ast.For)) if from_last_loop else 0
+    before, inside = (compile(ast.Module(part, []), path, "exec") for part in (body[:start], body[start:]))
+    variables, error = {"__name__": "__main__"}, None
+    exec(before, variables)
+    try:
+        with block() as report:
+            exec(inside, variables)
+    except (RuntimeError, ValueError, TypeError) as raised:
+        error = raised
+    return report, variables, error
+
+
+def run_plain(path):
+    return run(path, contextlib.nullcontext)

@@ -1,0 +1,82 @@
+import pytest
+import torch
+
+from tests.doctor.scripts import CASES, FAULTY, HEALTHY, guilty_lines, label, run, run_plain
+from tests.oracle import assert_same
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::DeprecationWarning", "ignore::FutureWarning")
+
+
+def weights(variables):
+    modules = {name: value for name, value in variables.items() if isinstance(value, torch.nn.Module)}
+    tensors = {name: value for name, value in variables.items() if isinstance(value, torch.Tensor)}
+    state = tensors | torch.nn.ModuleDict({f"_{name}": module for name, module in modules.items()}).state_dict()
+    return {name: tensor.detach().nan_to_num() for name, tensor in state.items()}
+
+
+def assert_only_watched(path, variables, error):
+    stream = torch.get_rng_state()
+    _, plain, plain_error = run_plain(path)
+    assert torch.equal(stream, torch.get_rng_state())
+    assert type(error) is type(plain_error)
+    assert_same(weights(variables), weights(plain))
+
+
+@pytest.mark.parametrize("path", FAULTY, ids=label)
+def test_a_fault_gives_one_finding_at_its_line(path):
+    report, variables, error = run(path)
+    (finding,) = report.findings
+    assert (finding.kind, finding.file) == (path.parent.name, str(path))
+    assert finding.line in guilty_lines(path)
+    assert finding.source == path.read_text().splitlines()[finding.line - 1].strip()
+    assert not report.unseen
+    assert error is None or finding.source in error.__notes__[-1]
+    assert_only_watched(path, variables, error)
+
+
+@pytest.mark.parametrize("path", HEALTHY, ids=label)
+def test_a_healthy_loop_gives_none(path):
+    report, variables, error = run(path)
+    assert (error, report.findings) == (None, [])
+    assert all("compiled" in place.message for place in report.unseen)
+    assert_only_watched(path, variables, error)
+
+
+@pytest.mark.parametrize(
+    ("case", "named"),
+    [
+        ("not-frozen/requires_grad_set_on_a_module", "`model.1.requires_grad = False`"),
+        ("not-frozen/misspelt_freeze", "`net.0.weight.require_grad = False`"),
+        ("never-updated/layers_in_a_plain_list", "`model.hidden`"),
+        ("never-updated/parameter_cast_after_wrapping", "`net.gain`"),
+        ("never-updated/optimizer_holds_the_original", "`candidate`"),
+        ("never-updated/head_replaced_after_the_optimizer", "`net.2.weight`"),
+        ("freed-graph/features_computed_once", "`feats`"),
+        ("freed-graph/normalized_weight_made_in_init", "`net.weight`"),
+    ],
+)
+def test_a_fault_from_before_the_block_is_given_by_name(case, named):
+    report, _, _ = run(CASES / f"{case}.py", from_last_loop=True)
+    (finding,) = report.findings
+    assert named in finding.message
+
+
+@pytest.mark.parametrize(
+    "case",
+    ["gan", "frozen_backbone", "agent_with_its_target_in_the_optimizer", "embedding_perturbed_between_two_backwards"],
+)
+def test_a_healthy_model_from_before_the_block_gives_none(case):
+    assert run(CASES / f"healthy/{case}.py", from_last_loop=True)[0].findings == []
+
+
+def test_a_freed_graph_names_its_carrier_and_the_backward_that_freed_it():
+    (finding,) = run(CASES / "freed-graph/cell_state_left_attached.py")[0].findings
+    assert "`c`" in finding.message
+    assert [(place.message, place.source) for place in finding.related] == [
+        ("It is freed by", "h.pow(2).sum().backward()")
+    ]
+
+
+def test_only_the_weights_behind_a_cut_are_listed():
+    (finding,) = run(CASES / "cut-graph/argmax_then_one_hot.py")[0].findings
+    assert finding.parameters == ("sender.weight", "sender.bias")
