@@ -71,7 +71,7 @@ class Balance:
         return {
             "tasks": {name: task._asdict() for name, task in self.tasks.items()},
             "as_list": self.as_list,
-            "history": [[step, *map(list, rows)] for step, *rows in self.history.records],  # type: ignore[arg-type]
+            "history": [[step, *map(list, rows)] for step, *rows in self.history.records],
             "stride": self.history.stride,
         }
 

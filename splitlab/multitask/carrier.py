@@ -51,7 +51,7 @@ class Carrier:
         self._refusals: list[str] = []
 
     @classmethod
-    def to(cls, parameters: Sequence[Tensor], tally: Tally, roots: Sequence[tuple[Node, int]]) -> "Carrier":
+    def tallying(cls, parameters: Sequence[Tensor], tally: Tally, roots: Sequence[tuple[Node, int]]) -> "Carrier":
         """A carrier that hands what reaches ``parameters`` to ``tally``."""
 
         def receive(parameter: int, shares: Shares) -> None:
@@ -61,7 +61,7 @@ class Carrier:
                 tally.settle(parameter)
 
         carrier = cls(roots, {edge_of(tensor)[0]: partial(receive, index) for index, tensor in enumerate(parameters)})
-        once = not carrier.routes.reentrant
+        once = not carrier.routes.reentrant  # Each inner pass may bring a parameter more.
         return carrier
 
     def deliver(self, edge: Edge, task: int, share: Share) -> None:

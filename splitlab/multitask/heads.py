@@ -10,7 +10,9 @@ from torch.autograd.graph import Node
 
 from ..core.boundary import Boundary, continue_backward, grad_sources
 from ..core.errors import SplitlabError
-from ..core.internals.replay import Grads, checkpoint_holders, has_hooks
+from ..core.internals.freeing import make_safe_to_free
+from ..core.internals.modules import gradient_hooks
+from ..core.internals.replay import Grads, checkpoint_holders
 from ..core.walk import walk
 from .carrier import Carrier
 from .norms import check_reached, no_autocast, seed_for
@@ -34,19 +36,19 @@ def backward_by_head(
     if not (sources := grad_sources(features)):
         raise ValueError("nothing in `features` requires a gradient. Pass the trunk's output, not detached.")
     edges = [edge_of(source) for source in sources]
-    carrier = Carrier.to(parameters, tally, [(node, SHARED) for node, _ in edges])
+    carrier = Carrier.tallying(parameters, tally, [(node, SHARED) for node, _ in edges])
     routes, trunk = carrier.routes, set(carrier.routes.nodes)
     # Otherwise the shares wait for the trunk's backward, where checkpoints recompute and hooks show themselves.
-    at_once = not (routes.reentrant or any(map(checkpoint_holders, routes.owners)) or any(map(has_hooks, parameters)))
+    hooked = any(hooks[0] for hooks in map(gradient_hooks, parameters) if hooks)
+    at_once = not (hooked or routes.reentrant or any(map(checkpoint_holders, routes.owners)))
 
-    losses: list[Tensor | None] = []
     totals: dict[int, Share] = {}
-    for task, head in enumerate(heads):
+
+    def run(task: int, head: Head) -> Tensor | None:
+        """A function of its own, so that nothing of this head outlives it."""
         cut = Boundary(features)
-        loss = None if head is None else head(cut.value)
-        losses.append(None if loss is None else loss.detach())
-        if loss is None:
-            continue
+        if (loss := head(cut.value)) is None:
+            return None
         _check_apart(names[task], loss, trunk)
         with no_autocast(loss.device), torch.no_grad():
             _backward_head(loss, factors[task], list(carrier.ends), tally, task)
@@ -54,7 +56,13 @@ def backward_by_head(
                 if grad is not None:
                     carrier.deliver(edges[index], task, grad)
                     put(totals, index, grad)
-            if at_once:
+        return loss.detach()
+
+    losses = []
+    for task, head in enumerate(heads):
+        losses.append(None if head is None else run(task, head))
+        if at_once:
+            with no_autocast(sources[0].device), torch.no_grad():
                 for node in routes.owners:
                     carrier.carry(node)
 
@@ -84,7 +92,9 @@ def _backward_head(loss: Tensor, factor: float, ends: list[Node], tally: Tally, 
 
 def _check_apart(name: Name, loss: Tensor, trunk: set[Node]) -> None:
     """Of the trunk's graph, a head may share the parameters and autocast's copies of them."""
-    for node in trunk.intersection(walk([loss.grad_fn], stop=trunk.__contains__)):
+    nodes = walk([loss.grad_fn], stop=trunk.__contains__)
+    make_safe_to_free(nodes)
+    for node in trunk.intersection(nodes):
         source: Any = node.next_functions[0][0] if node.name() == "ToCopyBackward0" else node
         if not hasattr(source, "variable"):
             raise SplitlabError(

@@ -3,7 +3,7 @@
 import math
 import operator
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ..core.palette import CYCLE
 
@@ -15,13 +15,13 @@ _NAMED = len(CYCLE)  # With more tasks than colours, a legend misleads.
 
 
 class Record(NamedTuple):
-    """One update: the weights that it started from, and what it saw. NaN stands for a task that sat out."""
+    """One update: the weights that it started from, and what it saw, a float a task. NaN stands for a task that sat out."""
 
     step: int
-    weights: list[float]
-    losses: list[float]
-    norms: list[float]
-    rates: list[float]
+    weights: Any
+    losses: Any
+    norms: Any
+    rates: Any
 
 
 class History:

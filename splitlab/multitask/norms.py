@@ -60,7 +60,7 @@ def backward_once(
     if not present:
         return losses
     edges = {task: edge_of(loss) for task, loss in present.items()}
-    carrier = Carrier.to(parameters, tally, [(node, task) for task, (node, _) in edges.items()])
+    carrier = Carrier.tallying(parameters, tally, [(node, task) for task, (node, _) in edges.items()])
     seeds = []
     for task, edge in edges.items():
         if edge[0] not in carrier.routes.owners:

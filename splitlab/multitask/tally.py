@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 
-from .shares import Share, norms, put
+from .shares import Share, dense, norms, put
 
 
 class Tally:
@@ -17,7 +17,7 @@ class Tally:
 
     def add(self, parameter: int, task: int, share: Share) -> None:
         self.reached.add(task)
-        put(self.grads[parameter], task, share)
+        put(self.grads[parameter], task, dense(share) if self.keep else share)
 
     def settle(self, parameter: int) -> None:
         """The tasks that have reached ``parameter`` will send it nothing more in this pass."""

@@ -152,9 +152,5 @@ def hook_first(node: Node, hook: Callable[[Grads, Grads], None]) -> RemovableHan
     return handle
 
 
-def has_hooks(leaf: Tensor) -> bool:
-    return bool(leaf._backward_hooks)
-
-
 # A number for the backward pass that this thread is working on.
 running_pass: Callable[[], int] = torch._C._current_graph_task_id

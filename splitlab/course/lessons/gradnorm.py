@@ -1,0 +1,143 @@
+"""Pictures, the widget and the checkers of the lesson on GradNorm."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import ipywidgets
+import torch
+from torch import Tensor, nn
+
+from ...core import palette
+from ...core.style import Plot, figure
+from ...multitask.gradnorm import GradNorm
+from ...multitask.norms import task_grad_norms
+from ...probes.memory import Memory, track_memory
+from ..data import mnist1d
+from ..exercises import exercise, require
+from ..widgets import Explorer
+from .gradnorm_models import Run, TwoTasks, dense_prediction, train
+
+_COLOURS = {"digit": palette.BLUE, "redraw": palette.ORANGE}
+
+
+def memory_curves(memories: Mapping[str, Memory]) -> Plot:
+    plot, axes = figure(1, len(memories), size=(10, 2.8), sharey=True, squeeze=False)
+    for ax, (name, memory) in zip(axes[0], memories.items(), strict=True):
+        memory.plot(ax, by_time=False)
+        ax.set_title(name, fontsize=10)
+        ax.get_legend().remove()
+        ax.label_outer()
+    ax.set_ylim(0, 1.15 * max(memory.peak for memory in memories.values()))
+    plot.legend(*ax.get_legend_handles_labels(), loc="outside right center", frameon=False)
+    return plot
+
+
+def compare(alpha: float, scale: float) -> Plot:
+    """A run with GradNorm beside one on the plain sum."""
+    balanced, equal = train(scale, alpha), train(scale, None)
+    assert balanced.gradnorm is not None
+    history = balanced.gradnorm.history
+    plot, (weights, norms, accuracy, error) = figure(1, 4, size=(10.5, 3), sharex=True)
+    steps = [record.step for record in history]
+    for task, colour in _COLOURS.items():
+        weights.semilogy(steps, [record.weights[task] for record in history], color=colour, label=task)
+        sizes = [record.weights[task] * record.norms[task] for record in history]
+        norms.semilogy(steps, sizes, color=colour, linewidth=0.7)
+    for run, label, colour in (equal, "plain sum", palette.GREY), (balanced, "GradNorm", palette.GREEN):
+        accuracy.plot(run.steps, [100 * share for share in run.accuracy], color=colour, label=label)
+        error.semilogy(run.steps, run.error, color=colour)
+    accuracy.set_ylim(0, 100)
+    titles = "Weight", "Weight × gradient norm", "Test digits right (%)", "Test redrawing error"
+    for ax, title in zip(plot.axes, titles, strict=True):
+        ax.set_title(title, fontsize=10)
+        ax.set_xlabel("step")
+    plot.legend(loc="outside upper center", ncols=4, frameon=False)
+    return plot
+
+
+def explore() -> Explorer:
+    scales = [(f"{scale:,g}", scale) for scale in (0.01, 0.1, 1, 10, 100, 1000, 10_000, 100_000)]
+    return Explorer(
+        compare,
+        alpha=ipywidgets.FloatSlider(0.5, min=0, max=3, step=0.25, description="alpha"),
+        scale=ipywidgets.SelectionSlider(options=scales, value=1000, description="redraw loss ×"),
+    )
+
+
+def trade_off(fixed: Mapping[float, Run], balanced: Mapping[float, Run], toy: Mapping[str, float]) -> Plot:
+    """Final test scores by loss scale and by alpha, and the paper's toy by method."""
+    plot, (ax, bars) = figure(1, 2, size=(10, 3.4), width_ratios=[3, 2])
+    series = (
+        (fixed, "fixed weights", "× {:g}", palette.GREY, (-6, 6), "right"),
+        (balanced, "GradNorm, starting from × 1000", "alpha {:g}", palette.GREEN, (6, -12), "left"),
+    )
+    for runs, label, tag, colour, offset, side in series:
+        points = [(run.error[-1], 100 * run.accuracy[-1]) for run in runs.values()]
+        ax.semilogx(*zip(*points, strict=True), "o-", color=colour, label=label)
+        for setting, point in zip(runs, points, strict=True):
+            ax.annotate(tag.format(setting), point, offset, textcoords="offset points", ha=side, fontsize=9)
+    ax.set(xlabel="test redrawing error", ylabel="test digits right (%)", ylim=(20, 100))
+    ax.margins(x=0.18)
+    ax.set_title("MNIST-1D: up and left is better", fontsize=10)
+    ax.legend(frameon=False, loc="lower right")
+    colours = [palette.GREEN if "GradNorm" in name else palette.GREY for name in toy]
+    bars.bar_label(bars.bar(list(toy), list(toy.values()), 0.6, color=colours), fmt="%.2f")
+    bars.set(ylabel="mean test loss / σ²", ylim=(0, 1.15 * max(toy.values())))
+    bars.set_title("The paper's toy: lower is better", fontsize=10)
+    bars.grid(False, axis="x")
+    return plot
+
+
+@exercise
+def check_targets(targets: Callable[[Tensor, Tensor, Tensor, float], Tensor]) -> str:
+    sizes = torch.tensor([1.0, 2.0, 6.0], requires_grad=True)
+    losses, first = torch.tensor([1.0, 30.0, 0.9]), torch.tensor([10.0, 60.0, 1.0])
+    found = targets(sizes, losses, first, 2.0)
+    require(isinstance(found, Tensor) and found.shape == (3,), "Return a tensor with one target a task.")
+    require(found.argmax() != 1, "Divide each loss by its own first value: the second task's units are just larger.")
+    require(found.argmax() == 2, "The last task has improved least, so it should get the largest target.")
+    expected = 3 * torch.tensor([0.2, 1.0, 1.8]) ** 2
+    require(torch.allclose(found, expected), "Divide the ratios by their mean, raise them to alpha, times the mean G.")
+    require(not found.requires_grad, "The numbers are right. Now detach them: a target is a constant.")
+    return "The slowest task gets the largest target, and the target is a constant."
+
+
+@exercise
+def check_lean_backward(backward: Callable[[nn.Module, list[nn.Module], Tensor], Any]) -> str:
+    (trunk, heads, x), (plain_trunk, plain_heads, _) = dense_prediction(10), dense_prediction(10)
+    with track_memory() as plain:
+        features = plain_trunk(x)
+        torch.stack([head(features) for head in plain_heads]).sum().backward()
+    passes: list[None] = []
+    trunk.register_forward_hook(lambda *_: passes.append(None))
+    with track_memory() as memory:
+        backward(trunk, heads, x)
+
+    require(len(passes) == 1, f"The trunk ran forward {len(passes)} times. Once is enough.")
+    for part, ours, theirs in ("heads", heads, plain_heads), ("trunk", [trunk], [plain_trunk]):
+        for found, expected in zip(*(nn.ModuleList(side).parameters() for side in (ours, theirs)), strict=True):
+            require(found.grad is not None, f"No gradient reached the {part}. Each side of a cut needs its backward.")
+            same = torch.allclose(found.grad, expected.grad, atol=1e-6)
+            require(same, f"The gradient of the {part} isn't that of the summed losses.")
+    require(
+        memory.peak <= plain.peak / 2,
+        "Right gradients, but over budget. Finish each head's backward before the next one starts.",
+    )
+    return "The same gradients, in less than half the memory."
+
+
+@exercise
+def check_accumulation(accumulate: Callable[[GradNorm, TwoTasks, list[tuple[Tensor, Tensor]]], Any]) -> str:
+    model, data = TwoTasks(), mnist1d()
+    x, y = data.x[:64], data.y[:64]
+    whole = task_grad_norms(model(x, y), model.shared)
+    gradnorm = GradNorm(model.shared)
+    accumulate(gradnorm, model, list(zip(x.chunk(4), y.chunk(4), strict=True)))
+    updates = len(gradnorm.history)
+    require(updates, "The weights were never updated. The last micro-batch should do that.")
+    require(updates == 1, f"The weights moved {updates} times, each on a part of the batch. See `update=`.")
+    require(
+        all(abs(gradnorm.history[0].norms[task] / norm - 1) < 1e-3 for task, norm in whole.items()),
+        "The norms aren't the whole batch's. Use every micro-batch, and divide each loss by their number.",
+    )
+    return "One update, on the norms of the whole batch."
