@@ -5,6 +5,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint_sequential
 
 import splitlab as sl
+from splitlab.course.models import lenet
 
 from .harness import heading, race, row
 
@@ -40,8 +41,8 @@ def compare(title, front, back, x):
     def checkpointed(segments):
         return step(lambda z: per_row(checkpoint_sequential(back, segments, z, use_reentrant=False)))
 
-    def chunked(chunks):
-        return step(lambda z: sl.frozen_loss(lambda z: per_row(back(z)), z, chunks=chunks))
+    def chunked(chunks, check=True):
+        return step(lambda z: sl.frozen_loss(lambda z: per_row(back(z)), z, chunks=chunks, check=check))
 
     def scoped(z):
         with sl.frozen(back):
@@ -52,7 +53,9 @@ def compare(title, front, back, x):
     plain_peak = peak(plain)
     best_peak, segments = min((peak(checkpointed(count)), count) for count in (3, 4, 6, 12))
     ours = {f"frozen_loss, chunks={chunks}": chunked(chunks) for chunks in (16, 8)}
-    times = race(ours | {"plain": plain, "checkpoint": checkpointed(segments)}, rounds=5)
+    times = race(
+        ours | {"unchecked": chunked(16, False), "plain": plain, "checkpoint": checkpointed(segments)}, rounds=5
+    )
     best = f"checkpoint_sequential, its best: {segments} segments"
 
     heading(title)
@@ -62,8 +65,21 @@ def compare(title, front, back, x):
         row(f"{name}: peak", ours_peak, best, best_peak, at_most=0.5, unit="B")
         row(f"{name}: time", times[name], "requires_grad_(False)", times["plain"], at_most=1.1)
         row(f"{name}: time", times[name], best, times["checkpoint"])
+    row("frozen_loss, chunks=16, check=False: time", times["unchecked"], "requires_grad_(False)", times["plain"])
     back.requires_grad_(True)
     row("frozen: peak", peak(step(scoped)), "requires_grad_(False)", plain_peak, at_most=1, unit="B")
+
+
+def overhead():
+    back, z = lenet().requires_grad_(False), torch.randn(BATCH, 1, 28, 28, requires_grad=True)
+
+    def step(run, **options):
+        return lambda: torch.autograd.grad(run(lambda z: per_row(back(z)), z, **options).mean(), z)
+
+    times = race({chunks: step(sl.frozen_loss, chunks=chunks) for chunks in (16, 2)} | {0: step(lambda fn, z: fn(z))})
+    heading("A back end too small to need it: LeNet")
+    for chunks in (16, 2):
+        row(f"frozen_loss, chunks={chunks}: time", times[chunks], "requires_grad_(False)", times[0])
 
 
 if __name__ == "__main__":
@@ -71,3 +87,4 @@ if __name__ == "__main__":
     torch.set_num_threads(1)
     compare("A frozen conv net: 12 layers, 32 channels, 64 x 64", *conv_net())
     compare("A frozen transformer: 12 layers, width 128, 256 tokens", *transformer())
+    overhead()

@@ -23,8 +23,8 @@ from ..widgets import Explorer
 def classifier(data: Digits) -> nn.Module:
     """The course's small CNN, trained on ``data``."""
     model = cnn()
-    optimizer = torch.optim.Adam(model.parameters(), lr=1e-2)
-    for x, y in batches(data.x, data.y, size=100, steps=500):
+    optimizer = torch.optim.Adam(model.parameters(), lr=5e-3)
+    for x, y in batches(data.x, data.y, size=100, steps=700):
         F.cross_entropy(model(x), y).backward()
         optimizer.step()
         optimizer.zero_grad()
