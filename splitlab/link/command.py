@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import re
 from pathlib import Path
 
 import torch
@@ -44,7 +45,8 @@ def main(argv: list[str]) -> int:
         parser.error(str(error))
     shown = "..." if options.key_file else f'"{key}"'
     print(f"Listening on {server.address} (pid {os.getpid()}, {server.device}). Stop with Ctrl-C. In a notebook:")
-    print(f'    worker = sl.connect("{server.address}", key={shown})', flush=True)
+    reachable = re.sub(r"^(0\.0\.0\.0|\[::\])", "HOST", server.address)
+    print(f'    worker = sl.connect("{reachable}", key={shown})', flush=True)
     try:
         server.serve()
     except KeyboardInterrupt:

@@ -49,7 +49,7 @@ class RowCheck:
         names = [name for name, module in self.model.named_modules() if _uses_batch_statistics(module)]
         if names and not self.allow_batchnorm:
             raise SplitlabError(
-                f"BatchNorm ({listing(names, 3)}) would take its statistics from each micro-batch and not from the "
+                f"BatchNorm (in {listing(map(repr, names), 3)}) would take its statistics from each micro-batch and not from the "
                 "batch, which changes the result. Use microbatches=1, put those layers in eval mode, or ask for that "
                 "with batchnorm='per_microbatch'."
             )

@@ -102,7 +102,7 @@ class Placed(Owner, nn.Module):
             weights = torch.empty(0, requires_grad=True).clone()
             call = _Call(self, handle, key, results, weights.grad_fn, ending)
             attached = dict(
-                zip(map(id, results), _Crossing.apply(call, lease, weights, *grad_sources((args, kwargs))), strict=True)
+                zip(map(id, results), OnWorker.apply(call, lease, weights, *grad_sources((args, kwargs))), strict=True)
             )
         return map_tensors(lambda tensor: attached.get(id(tensor), tensor).to(home), output)
 
@@ -126,11 +126,13 @@ class Placed(Owner, nn.Module):
         return self
 
     def training_state(self) -> dict[str, Any]:
-        """A copy of the weights, buffers, optimizer, scheduler and step count. ``state_dict`` has only the first two."""
+        """A copy of the weights, buffers, optimizer, scheduler and step count. ``state_dict`` has the first two."""
         return self._placement.state_dict()
 
     def load_training_state(self, state: dict[str, Any]) -> None:
         self._placement.load_state_dict(state)
+        with self._placement.guard():
+            self._placement.prepare([self._placement.model])
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
         """The module's own, up to date, so a model that holds this saves as if it held the module."""
@@ -168,7 +170,7 @@ class _Call:
     ending: Any
 
 
-class _Crossing(torch.autograd.Function):
+class OnWorker(torch.autograd.Function):
     """The one node that stands for the whole graph on the worker."""
 
     @staticmethod

@@ -6,14 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...core.boundary import grad_sources
 from ...core.errors import SplitlabError
 from ...core.nest import map_tensors
 from ...link.codecs import Lossy
 from ...link.pickling import is_library_function, unpack
 from .ambient import Streams, differing, read_streams, seed_streams, under_modes, write_streams
 from .attributes import AttributeWatch, Change, HookWatch, fingerprint
-from .losses import Grads, JoinedLoss, backpropagate, evaluate
+from .losses import Grads, JoinedLoss, evaluate
 from .stage import Call, Stage, Weighing
 
 
@@ -110,9 +109,9 @@ class HostedStage(Stage):
             return None
         if joined:
             self.from_loss = dict(zip(self.graphs, joined.backward(scale), strict=True))
-        else:
-            backpropagate(loss, scale)
-            self.from_loss = dict.fromkeys(self.graphs, [None] * len(grad_sources(outputs[0])))
+        else:  # The loss simply ends the one graph.
+            [(key, (boundary, _))] = self.graphs.items()
+            self.graphs[key], self.from_loss = (boundary, loss), {key: [torch.full_like(loss, scale)]}
         return loss.detach()
 
     def outputs(self) -> list[Any]:

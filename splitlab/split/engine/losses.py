@@ -26,12 +26,14 @@ def evaluate(function: Loss, output: Any, target: Any) -> Tensor:
     if not isinstance(loss, Tensor) or loss.numel() != 1:
         what = f"a tensor of shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else f"a {type(loss).__name__}"
         raise ValueError(f"the loss returned {what}. It must return a tensor of one number, such as a mean or a sum.")
+    if not loss.requires_grad:
+        raise ValueError("the loss needs no gradient: every parameter is frozen, or the loss detaches the output.")
     return loss
 
 
 def backpropagate(loss: Tensor, scale: float, retain_graph: bool = False) -> None:
     with without_autocast():
-        (loss if scale == 1 else loss * scale).backward(retain_graph=retain_graph)
+        loss.backward(torch.full_like(loss, scale), retain_graph=retain_graph)
 
 
 class JoinedLoss:
