@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterable
 
 from torch.autograd.graph import Node
 
+from .internals.freeing import make_safe_to_free
+
 
 def walk(roots: Iterable[Node | None], stop: Callable[[Node], bool] | None = None) -> list[Node]:
     """Every node that ``roots`` reach, once each, and each after all the nodes that feed it.
@@ -30,4 +32,5 @@ def walk(roots: Iterable[Node | None], stop: Callable[[Node], bool] | None = Non
                 for source, _ in reversed(node.next_functions):
                     if source is not None and source not in seen:
                         stack.append((source, False))
+    make_safe_to_free(order)
     return order

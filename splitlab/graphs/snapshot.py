@@ -7,7 +7,6 @@ from torch import Tensor, nn
 from torch.autograd.graph import Node as LiveNode
 
 from ..core.internals.anatomy import birth, results_of, shape_of, without_overrides
-from ..core.internals.freeing import make_safe_to_free
 from ..core.internals.saved import hides_slots
 from ..core.text import listing
 from ..core.walk import walk
@@ -73,7 +72,6 @@ def _short_name(node: LiveNode) -> str:
 def in_forward_order(roots: list[LiveNode | None]) -> tuple[list[LiveNode], list[tuple[int, ...]]]:
     """The nodes as forward made them, each leaf just before its first use, and the positions of their inputs."""
     walked = walk(roots)
-    make_safe_to_free(walked)
     sources = {node: [source for source, _ in node.next_functions if source is not None] for node in walked}
     time: dict[LiveNode, int] = {}
     for node, feeding in sources.items():
