@@ -1,0 +1,189 @@
+"""Lesson 4's widget: a CNN that trains on two processes while you change how it is split."""
+
+import asyncio
+import functools
+import time
+from collections import deque
+from typing import Any, ClassVar, NamedTuple
+
+import ipywidgets
+import torch
+from torch.nn import functional as F
+
+from ...core import palette
+from ...core.style import Plot, figure
+from ...core.text import format_bytes
+from ...link.codecs import CODECS
+from ...link.spawn import LocalWorker, spawn
+from ...link.traffic import Traffic
+from ...split.engine.timeline import Timeline
+from ...split.split import Split
+from ..data import batches, mnist1d
+from ..models import cnn
+from ..widgets import Panel, error_html, picture, row
+from .two_devices import draw_losses, typical
+
+STEPS, BATCH = 1000, 256
+_FRAME_SECONDS = 0.6
+
+
+class Settings(NamedTuple):
+    at: str = "conv2"
+    microbatches: int = 1
+    bandwidth: float | None = None
+    latency_ms: float = 0
+    compress: str | None = None
+
+
+class Run:
+    """One training run, which can be paused and whose settings can change between any two steps."""
+
+    def __init__(self) -> None:
+        self.data = mnist1d()
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(0)
+            self.model = cnn(width=64)
+        self.batches = batches(self.data.x, self.data.y, BATCH, STEPS)
+        self.losses: list[float] = []
+        self.timelines: deque[Timeline] = deque(maxlen=15)
+        self.last, self.total = Traffic(), Traffic()
+        self.settings: Settings | None = None
+        self.split: Split | None = None
+
+    def step(self, worker: LocalWorker, settings: Settings) -> None:
+        if self.split is None or settings != self.settings:
+            self._arrange(worker, settings)
+        assert self.split
+        before = self.split.traffic
+        self.losses.append(float(self.split.step(*next(self.batches))))
+        self.timelines.append(self.split.timeline)
+        self.last = self.split.traffic - before
+        self.total += self.last
+
+    def _arrange(self, worker: LocalWorker, settings: Settings) -> None:
+        worker.emulate()
+        state = self.split.state_dict() if self.split else None
+        self.split = Split(
+            self.model,
+            at=settings.at,
+            devices=["cpu", worker],
+            loss=F.cross_entropy,
+            optimizer=functools.partial(torch.optim.Adam, lr=0.005),
+            microbatches=settings.microbatches,
+            compress=settings.compress,
+        )
+        if state:
+            self.split.load_state_dict(state)
+        self.split(self.data.x[:1])  # Sends the weights before the link slows down.
+        worker.emulate(settings.bandwidth, settings.latency_ms / 1000)
+        self.settings = settings
+        self.timelines.clear()
+
+    def draw(self) -> Plot:
+        plot, axes = figure(2, 2, (9, 4.5), height_ratios=[1.7, 1], width_ratios=[2.4, 1])
+        (curve, link), below = axes
+        below[1].remove()
+        below[0].set_subplotspec(below[0].get_gridspec()[1, :])
+        draw_losses(curve, self.losses)
+        curve.set_xlim(0, max(100, len(self.losses)))
+        curve.set_title(f"step {len(self.losses)} of {STEPS}", loc="left", size=10)
+        sizes = self.last.sent, self.last.received
+        bars = link.bar(["sent", "received"], [size / 1e6 for size in sizes], color=[palette.FORWARD, palette.BACKWARD])
+        link.bar_label(bars, list(map(format_bytes, sizes)), size=9)
+        link.set(ylabel="MB a step", ylim=(0, 3))
+        link.grid(False, axis="x")
+        link.set_title(f"{format_bytes(self.total.total)} on the link so far", loc="left", size=10)
+        if self.timelines:
+            typical(self.timelines).plot(below[0])
+        return plot
+
+
+class Dashboard(Panel):
+    """Trains in an asyncio task on the kernel's own loop. It yields after each step, so the buttons are heard."""
+
+    _latest: ClassVar["Dashboard | None"] = None
+
+    def __init__(self, device: str = "cpu") -> None:
+        if Dashboard._latest:  # The cell was run again.
+            Dashboard._latest.close()
+        Dashboard._latest = self
+        self.device, self.loop = device, asyncio.get_running_loop()
+        self.task: asyncio.Task[None] | None = None
+        self.worker: LocalWorker | None = None
+        self.wanted = False
+        self.run = Run()
+        links = {"unlimited": None, "1 Gbit/s": 1e9, "200 Mbit/s": 2e8, "50 Mbit/s": 5e7}
+        narrow: dict[str, Any] = {"layout": {"width": "max-content"}}
+        self.controls = [
+            ipywidgets.Dropdown(options=[f"conv{n}" for n in range(1, 5)], index=1, description="cut after", **narrow),
+            ipywidgets.IntSlider(1, min=1, max=8, description="micro-batches", continuous_update=False),
+            ipywidgets.Dropdown(options=list(links.items()), description="bandwidth", **narrow),
+            ipywidgets.IntSlider(0, max=50, step=5, description="latency, ms", continuous_update=False),
+            ipywidgets.Dropdown(
+                options=[("none", None), *((c, c) for c in CODECS)], description="compression", **narrow
+            ),
+        ]
+        self.start = ipywidgets.Button(description="Start", icon="play", button_style="primary")
+        self.stop = ipywidgets.Button(description="Stop", icon="stop", disabled=True)
+        # JupyterLab may deliver a click on another thread.
+        self.start.on_click(lambda _: self.loop.call_soon_threadsafe(self._begin))
+        self.stop.on_click(self._ask_to_stop)
+        self.status = ipywidgets.HTML("The picture shows a short trial. Press Start to train.")
+        self.image = picture(self._trial())
+        rows = row(self.start, self.stop, self.status), row(*self.controls[:2]), row(*self.controls[2:])
+        super().__init__(ipywidgets.VBox([*rows, self.image]), self.image.value)
+
+    def _trial(self) -> bytes:
+        run = Run()
+        with spawn(self.device) as worker:
+            for _ in range(60):
+                run.step(worker, Settings())
+        return run.draw().png()
+
+    def _begin(self) -> None:
+        if self.task is None or self.task.done():
+            self.wanted, self.start.disabled, self.stop.disabled = True, True, False
+            self.status.value = "Starting a worker…"
+            self.task = self.loop.create_task(self._train())
+
+    def _ask_to_stop(self, _button: object) -> None:
+        if self.wanted:
+            self.wanted, self.status.value = False, "Stopping…"
+
+    async def _train(self) -> None:
+        if len(self.run.losses) == STEPS:
+            self.run = Run()
+        run, next_frame = self.run, 0.0
+        try:
+            self.worker = await asyncio.to_thread(spawn, self.device)
+            while self.wanted and len(run.losses) < STEPS:
+                run.step(self.worker, Settings(*(control.value for control in self.controls)))
+                if time.monotonic() > next_frame:
+                    self.image.value = run.draw().png()
+                    self.status.value = "Training. Move the controls as it runs." if self.wanted else "Stopping…"
+                    next_frame = time.monotonic() + _FRAME_SECONDS
+                await asyncio.sleep(0.001)
+            self._end_worker()
+            self.image.value = run.draw().png()
+            with torch.no_grad():
+                accuracy = (run.model(run.data.x_test).argmax(1) == run.data.y_test).float().mean()
+            self.status.value = f"Stopped at step {len(run.losses)}, with a test accuracy of {accuracy:.1%}."
+        except Exception as error:
+            self.status.value = error_html(error)
+        finally:
+            self.wanted, self.start.disabled, self.stop.disabled = False, self is not Dashboard._latest, True
+            self._end_worker()
+
+    def _end_worker(self) -> None:
+        worker, self.worker, self.run.settings = self.worker, None, None
+        if worker:
+            worker.emulate()
+            worker.close()
+
+    def close(self) -> None:
+        """End the training and its worker."""
+        self.wanted, self.start.disabled = False, True
+        self.status.value = "This widget has been replaced by a newer one."
+        if self.task:
+            self.task.cancel()
+        self._end_worker()

@@ -1,0 +1,35 @@
+import random
+
+import ipywidgets
+import numpy as np
+import torch
+
+from splitlab.core.style import figure
+from splitlab.course import data
+from splitlab.course.exercises import exercise
+from splitlab.course.widgets import Explorer
+
+
+def test_making_the_data_leaves_the_global_generators_alone():
+    data._generate.cache_clear()
+    before = random.getstate(), np.random.get_state()[1].tolist(), torch.get_rng_state().tolist()
+    digits = data.mnist1d()
+    next(data.batches(digits.x, digits.y, 5, 1))
+    assert before == (random.getstate(), np.random.get_state()[1].tolist(), torch.get_rng_state().tolist())
+    assert digits.x.shape == (4000, 1, 40) and digits.y_test.shape == (1000,)
+
+
+def test_an_answer_that_raises_is_a_verdict_and_not_an_error():
+    verdict = exercise(lambda answer: answer())(lambda: 1 / 0)
+    assert verdict.status == "wrong" and "ZeroDivisionError" in verdict.message
+
+
+def test_a_widgets_error_is_shown_as_text():
+    def draw(n):
+        if n:
+            raise ValueError("<b>")
+        return figure()[0]
+
+    widget = Explorer(draw, n=ipywidgets.IntSlider(0))
+    widget.controls["n"].value = 1
+    assert "&lt;b&gt;" in widget.status.value

@@ -1,0 +1,143 @@
+"""The lessons in JupyterLab, in real Chromium. Screenshots go to screenshots/."""
+
+import re
+import time
+import urllib.error
+import urllib.request
+
+import psutil
+import pytest
+from playwright.sync_api import expect
+
+from splitlab.course.lab import shipped_lessons
+from tests.lessons.jupyter import CHROMIUM, running_lab
+
+pytestmark = pytest.mark.skipif(CHROMIUM is None, reason="no browser: install Chromium, or set SPLITLAB_CHROMIUM")
+expect.set_options(timeout=90_000)
+
+LOADED = "images => images.filter(image => image.complete && image.naturalWidth > 0).length"
+
+
+@pytest.fixture(scope="module")
+def lab(tmp_path_factory):
+    with running_lab(tmp_path_factory.mktemp("home")) as lab:
+        yield lab
+
+
+def workers(lab):
+    found = []
+    for process in psutil.Process(lab.process.pid).children(recursive=True):
+        try:
+            found += [process] if any(word.endswith("child.py") for word in process.cmdline()) else []
+        except psutil.NoSuchProcess:
+            continue
+    return found
+
+
+def eventually(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.1)
+
+
+def test_it_lands_on_the_first_lesson_and_needs_the_token(lab):
+    with pytest.raises(urllib.error.HTTPError, match="403"):
+        urllib.request.build_opener(urllib.request.ProxyHandler({})).open(f"{lab.url}api/contents")
+    with lab.browser.new_page() as page:
+        page.goto(f"{lab.url}?token={lab.token}")
+        expect(page.locator(".jp-Notebook h1").first).to_contain_text("Start here")
+
+
+def move_every_control(lesson, widget):
+    """To both ends, and wait for each answer."""
+    image = widget.locator("img").first
+    pictures = {image.get_attribute("src")}
+
+    def settle():
+        lesson.page.wait_for_timeout(400)
+        expect(widget).not_to_contain_text("running…")
+        expect(widget).not_to_contain_text("Error")
+        pictures.add(image.get_attribute("src"))
+
+    for handle in widget.locator(".noUi-handle").all():
+        for key in ("End", "Home"):
+            handle.press(key)
+            settle()
+    for menu in widget.locator("select").all():
+        for index in (menu.locator("option").count() - 1, 0):
+            menu.select_option(index=index)
+            settle()
+    for control in widget.locator("input[type=checkbox], input[type=radio], button.widget-toggle-button").all():
+        for _ in range(2):
+            control.click()
+            settle()
+    return pictures
+
+
+@pytest.mark.parametrize("name", [path.stem for path in shipped_lessons()])
+def test_a_lesson_shows_its_pictures_untrusted_then_runs_and_answers_its_controls(lab, name):
+    with lab.open(name) as lesson:
+        outputs = lesson.notebook.locator(".jp-OutputArea-output")
+        expect(outputs.locator("img").first).to_be_attached()
+        assert outputs.locator("img").evaluate_all(LOADED) == outputs.locator("img").count()
+        expect(lesson.notebook).not_to_contain_text(re.compile("Error displaying widget|Loading widget"))
+        expected_errors = lesson.notebook.locator("[data-mime-type='application/vnd.jupyter.stderr']").count()
+        lesson.screenshot("unrun")
+
+        lesson.theme("dark")
+        lesson.run_all()
+        expect(lesson.notebook.locator(".jp-CodeCell .jp-InputPrompt").last).to_have_text(re.compile(r"\d"))
+        assert lesson.notebook.locator("[data-mime-type='application/vnd.jupyter.stderr']").count() == expected_errors
+        for widget in lesson.notebook.locator(".jp-OutputArea-output:has(.jupyter-widgets)").all():
+            pictures = move_every_control(lesson, widget)
+            assert len(pictures) > 1 or name == "04_two_devices"
+            lesson.screenshot("widget-dark", widget)
+        if name == "04_two_devices":
+            drive_the_dashboard(lab, lesson)
+        assert not workers(lab)
+        lesson.theme("light")
+
+
+def drive_the_dashboard(lab, lesson):
+    widget = lesson.notebook.locator(".jp-OutputArea-output:has(button:text('Start'))")
+    start, stop = (widget.get_by_role("button", name=label) for label in ("Start", "Stop"))
+
+    def see_the_curve_move():
+        for _ in range(3):
+            image = widget.locator("img")
+            expect(image).not_to_have_attribute("src", image.get_attribute("src"))
+
+    def stop_and_read_step():
+        stop.dblclick()
+        expect(widget).to_contain_text("Stopped at step")
+        assert not workers(lab)
+        return int(re.search(r"step (\d+)", widget.inner_text())[1])
+
+    start.dblclick()
+    see_the_curve_move()
+    assert len(workers(lab)) == 1
+    lesson.screenshot("training-1", widget)
+    for _ in range(3):
+        widget.locator(".noUi-handle").first.press("ArrowRight")
+    see_the_curve_move()
+    lesson.screenshot("training-4", widget)
+    first = stop_and_read_step()
+
+    start.click()
+    move_every_control(lesson, widget)
+    see_the_curve_move()
+    assert stop_and_read_step() > first > 0
+
+    start.click()
+    see_the_curve_move()
+    lesson.notebook.locator(".jp-CodeCell", has_text="Dashboard(device)").locator(".jp-InputPrompt").click()
+    lesson.command("notebook:run-cell")
+    expect(widget).to_contain_text("Press Start")
+    eventually(lambda: not workers(lab))
+
+    start.click()
+    see_the_curve_move()
+    [running] = workers(lab)
+    lesson.page.evaluate("window.jupyterapp.shell.currentWidget.sessionContext.restartKernel()")
+    eventually(lambda: not running.is_running() or running.status() == psutil.STATUS_ZOMBIE)
