@@ -24,9 +24,9 @@ def as_json(streams: tuple[Any, ...]) -> list[Any]:
 
 
 def set_from_json(note: list[Any]) -> None:
-    (version, numbers, gauss), words, *rest = note
+    (version, numbers, gauss), words, position, has_gauss, cached = note
     random.setstate((version, tuple(numbers), gauss))
-    np.random.set_state(("MT19937", np.frombuffer(bytes.fromhex(words), np.uint32), *rest))
+    np.random.set_state(("MT19937", np.frombuffer(bytes.fromhex(words), np.uint32), position, has_gauss, cached))
 
 
 def digest(streams: tuple[Any, ...]) -> int:

@@ -30,6 +30,7 @@ class Run(Recorder):
         super().__init__(model, plan)
         self.modules, self.index = modules, index
         self.segment = 0  # The stage whose part of the forward pass is under way.
+        self.given: dict[str, Any] = {}  # The answers for the part that is being replayed.
         self.ghosts: dict[str, Tensor] = {}
         self.shared: list[Tensor] = []
         self.earlier: dict[str, Any] = {}
@@ -57,13 +58,7 @@ class Run(Recorder):
         self.arrived = [tensor.clone() for tensor in tensors]
         self.reference = tensors[0] if tensors else None
         running.device = tensors[0].device if tensors else None
-        # A replay runs no random operation, but it does call random.random() and torch.manual_seed() again.
-        quick = not any("streams" in segment for segment in self.notes["segments"]) and not any(
-            t.is_cuda for t in tensors
-        )
-        self.kept: Any = torch.get_rng_state() if quick else chance.all_streams(tensor.device for tensor in tensors[:1])
-        if self.plan.effects:
-            self.snapshot = Snapshot([self.model, *(m for name, m in self.modules.items() if name in self.plan.opened)])
+        self._prepare_undo([tensor.device for tensor in tensors[:1]])
         self.earlier = {"inputs": self.notes["inputs"], "segments": []}
         try:
             self._start_replaying()
@@ -163,13 +158,12 @@ class Run(Recorder):
             return self.ghosts[name]
 
         answer = self.given.get(site, NEW)
-        result = (
-            tensor(NEW) if answer is NEW else self.unwatched(decode, answer, tensor, self.plan.objects, self.reference)
-        )
+        known = self.plan.objects
+        result = tensor(NEW) if answer is NEW else self.unwatched(decode, answer, tensor, known, self.reference)
         if self.index < len(self.plan.cuts):
             self.record(site, result)
         if answer is not NEW:
-            self.answers.setdefault(site, NEW)
+            self.answers.setdefault(site, NEW)  # It has been asked for, which the end of the replay checks.
         return result
 
     def _next_segment(self) -> None:
@@ -192,6 +186,14 @@ class Run(Recorder):
         self.ghosts = {}
         self._stop_replaying()
         return self.start_recording(self.index) if self.index < len(self.plan.cuts) else None
+
+    def _prepare_undo(self, devices: list[torch.device]) -> None:
+        """A replay runs no operation, but its Python may draw, reseed, or change objects a second time."""
+        draws = any("streams" in segment for segment in self.notes["segments"])
+        on_gpu = any(device.type == "cuda" for device in devices)
+        self.kept: Any = chance.all_streams(devices) if draws or on_gpu else torch.get_rng_state()
+        if self.plan.effects:
+            self.snapshot = Snapshot([self.model, *(m for name, m in self.modules.items() if name in self.plan.opened)])
 
     def _stop_replaying(self) -> None:
         (torch.set_rng_state if isinstance(self.kept, Tensor) else chance.set_all_streams)(self.kept)
