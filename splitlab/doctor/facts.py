@@ -120,7 +120,8 @@ class Leaf:
     given: bool = False  # Whether its gradient has come in some other way than through a graph that was seen.
 
     def __str__(self) -> str:
-        return self.name or f"a {'parameter' if self.is_parameter else 'tensor'} of shape {self.shape}"
+        kind = "parameter" if self.is_parameter else "tensor"
+        return self.name or ("the optimizer's" if self.holder else "a") + f" {kind} of shape {self.shape}"
 
 
 @dataclass(eq=False, slots=True)

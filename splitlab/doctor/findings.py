@@ -3,6 +3,7 @@
 import linecache
 import sys
 from collections.abc import Iterable, Mapping
+from typing import Any
 
 from .facts import Leaf
 from .report import Finding, Place
@@ -71,9 +72,11 @@ def _names(leaves: Iterable[Leaf]) -> tuple[str, ...]:
 
 
 def place(site: Site, message: str) -> Place:
-    """A site as the user knows it: a cell goes by its number, as in IPython's tracebacks."""
     shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
-    cell = shell and shell.compile.format_code_name(site.file)
-    return Place(
-        " ".join(cell) if cell else site.file, site.line, linecache.getline(site.file, site.line).strip(), message
-    )
+    return Place(cell_label(shell, site.file), site.line, linecache.getline(site.file, site.line).strip(), message)
+
+
+def cell_label(shell: Any, file: str) -> str:
+    """A cell goes by its number, as in IPython's tracebacks. Any other file keeps its name."""
+    label = shell and shell.compile.format_code_name(file)
+    return " ".join(label) if label else file

@@ -4,6 +4,7 @@ import ast
 import sys
 from typing import Any
 
+from .findings import cell_label
 from .session import diagnose
 
 
@@ -23,7 +24,7 @@ def load_ipython_extension(shell: Any) -> None:
                 shell.user_ns[name] = report
             exec(body, shell.user_global_ns, shell.user_ns)
             value = eval(last, shell.user_global_ns, shell.user_ns)
-        display(report)
+        display(report.renamed(cell_label(shell, body.co_filename), "This cell"))
         return value
 
     shell.register_magic_function(magic, "cell", "diagnose")
@@ -33,9 +34,9 @@ def _compile(shell: Any, cell: str) -> tuple[Any, Any]:
     """The cell's statements and its last expression, under the number of the cell that is running."""
     source = shell.transform_cell(cell)
     frame: Any = sys._getframe()
-    while frame and not shell.compile.format_code_name(frame.f_code.co_filename):
+    while frame and cell_label(shell, frame.f_code.co_filename) == frame.f_code.co_filename:
         frame = frame.f_back
-    label = shell.compile.format_code_name(frame.f_code.co_filename)[1] if frame else ""
+    label = cell_label(shell, frame.f_code.co_filename) if frame else ""
     file = shell.compile.cache(source, int("".join(filter(str.isdigit, label)) or shell.execution_count))
     tree = shell.transform_ast(shell.compile.ast_parse(source, file))
     shown = tree.body and isinstance(tree.body[-1], ast.Expr) and not cell.rstrip().endswith(";")

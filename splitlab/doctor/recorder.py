@@ -153,7 +153,10 @@ class Recorder(TorchFunctionMode):
         leaf.written, leaf.version = site, version_of(tensor)
         leaf.copied |= copied and not leaf.backwards
         leaf.follows |= bool(self.backwards and values & ~leaf.bit)
-        leaf.changed |= bool(leaf.backwards and (leaf.follows or gradients or leaf.inspected))
+        if site.origin is Origin.COMPILED:
+            self.blind(site)
+        if leaf.backwards and (leaf.follows or gradients or leaf.inspected or site.origin is not Origin.USER):
+            leaf.changed = True
         if gradients & leaf.bit and leaf.holder is None:
             self.update(Update(site, None, None, {leaf: tensor}, leaf.bit, 0 if tensor.grad is None else leaf.bit))
 

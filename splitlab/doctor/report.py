@@ -6,6 +6,7 @@ import json
 import re
 import textwrap
 from dataclasses import dataclass, field
+from typing import Any
 
 from ..core.palette import GREEN, GREY, RED
 from ..core.state import stamp
@@ -76,6 +77,15 @@ class Report:
         seen = f"{_count(self.backwards, 'backward pass', 'es')} and {_count(self.updates, 'update')}"
         return f"{_count(len(self.findings), 'finding') if self.findings else 'No findings'} in {seen}."
 
+    def renamed(self, file: str, name: str) -> "Report":
+        """A copy in which ``file`` goes by ``name``."""
+
+        def rename(place: Any) -> Any:
+            return dataclasses.replace(place, file=name) if place.file == file else place
+
+        findings = [dataclasses.replace(rename(f), related=tuple(map(rename, f.related))) for f in self.findings]
+        return dataclasses.replace(self, findings=findings, unseen=list(map(rename, self.unseen)))
+
     def to_json(self) -> str:
         fields = {name: value for name, value in dataclasses.asdict(self).items() if name != "finished"}
         return json.dumps(stamp("Report", 1) | fields, indent=2)
@@ -95,7 +105,11 @@ class Report:
 
 
 def _where(place: Place | Finding) -> str:
-    return f"{place.file}, line {place.line}" if place.file.startswith("Cell ") else f"{place.file}:{place.line}"
+    return (
+        f"{place.file}, line {place.line}"
+        if place.file.startswith(("Cell ", "This cell"))
+        else f"{place.file}:{place.line}"
+    )
 
 
 def _count(number: int, noun: str, plural: str = "s") -> str:

@@ -44,12 +44,21 @@ class Found:
         return issubclass(type(self.value), kind)
 
 
-def search(sites: Sites, inside_forward: bool = True) -> Iterator[Found]:
-    """Each object by its shortest path, and a tensor by every path. No property or other user code runs."""
-    frames = [frame for frame in sites.user_frames() if inside_forward or frame.f_code.co_name != "forward"]
+def search(sites: Sites, everywhere: bool = True) -> Iterator[Found]:
+    """Each object by its shortest path, and a tensor by every path. No property or other user code runs.
+
+    Unless ``everywhere``, the variables of a running ``forward`` and of libraries are left out.
+    """
+    frames = [frame for frame in sites.user_frames() if everywhere or frame.f_code.co_name != "forward"]
     scopes = [*{id(frame.f_globals): dict(frame.f_globals) for frame in frames}.values(), *map(locals_of, frames)]
-    queue = deque(Found(value, name) for scope in scopes for name, value in _public(scope))
     seen: set[int] = set()
+    yield from _search(scopes, seen, sites)
+    if everywhere:
+        yield from _search([locals_of(frame) for frame in sites.library_frames()], seen, sites)
+
+
+def _search(scopes: list[dict[str, Any]], seen: set[int], sites: Sites) -> Iterator[Found]:
+    queue = deque(Found(value, name) for scope in scopes for name, value in _public(scope))
     budget = _BUDGET
     while queue:
         found = queue.popleft()

@@ -2,6 +2,7 @@
 
 import enum
 import inspect
+import itertools
 import os
 import sys
 import sysconfig
@@ -133,6 +134,11 @@ class Sites:
                 if code is not None and self.origins[code.co_filename] is Origin.USER:
                     return self.site(((code.co_filename, code.co_firstlineno),))
         return here
+
+    def library_frames(self) -> list[FrameType]:
+        """The frames of a trainer or the like that runs inside the block, outermost first."""
+        inside = itertools.takewhile(lambda frame: frame is not self.top, frames())
+        return [frame for frame in inside if self.origins[frame.f_code.co_filename] is Origin.LIBRARY][::-1]
 
     def user_frames(self) -> list[FrameType]:
         """The user's running frames, outermost first."""

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from ..core.internals.observing import lift, never_compiled, remove
+from ..core.internals.observing import lift, never_compiled, remove, scripted_as
 from .facts import Update
 from .lineage import mask_of
 from .operations import follow, operands
@@ -44,7 +44,9 @@ class Taps(ExitStack):
         self._around(Optimizer, "add_param_group", self._add_param_group)
         self._around(Optimizer, "zero_grad", self._zero_grad)
         # Attention layers leave their fused kernels, and so round differently, when they notice any mode.
+        builtin = torch.overrides.has_torch_function
         self._around(torch.overrides, "has_torch_function", self._unwatched)
+        self.enter_context(scripted_as(torch.overrides.has_torch_function, builtin))
         self.enter_context(register_optimizer_step_pre_hook(self._before_step))
         self.enter_context(register_optimizer_step_post_hook(self._after_step))
         recorder.__enter__()

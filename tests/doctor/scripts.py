@@ -33,7 +33,7 @@ def run(path, block=sl.diagnose, from_last_loop=False):
     try:
         with block() as report:
             exec(inside, variables)
-    except (RuntimeError, ValueError, TypeError) as raised:
+    except Exception as raised:
         error = raised
     return report, variables, error
 

@@ -140,9 +140,9 @@ def test_relay_is_healthy(place):
     assert_healthy(train)
 
 
-def test_a_placed_module_is_healthy(place):
+def test_a_placed_module_is_healthy(worker):
     def train(model):
-        remote = sl.place(model[2], place, optimizer=sgd)
+        remote = sl.place(model[2], worker, optimizer=sgd)
 
         def backward(model, x, y):
             F.mse_loss(model[3:](remote(model[:2](x))), y).backward()

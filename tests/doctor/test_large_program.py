@@ -10,7 +10,11 @@ FAULTS = {
     "detached_pooling": ("cut-graph", "self.image_projection(pooled)", "self.image_projection(pooled).data"),
     "scale_as_a_float": ("cut-graph", "self.log_scale.exp(),", "self.log_scale.exp().item(),"),
     "commitment_detached": ("dead-term", "commit = F.mse_loss(x, codes)", "commit = F.mse_loss(x.detach(), codes)"),
-    "softmax_over_a_new_axis": ("zero-gradient", ".detach()).softmax(-1)", ".detach())[..., None].softmax(-1)[..., 0]"),
+    "softmax_over_one_key": (
+        "zero-gradient",
+        "self.out((weights @ v)",
+        "self.out((weights[..., None].softmax(-1)[..., 0] @ v)",
+    ),
     "blocks_in_a_list": (
         "never-updated",
         "nn.ModuleList([Residual(config.width) for _ in range(2)])",
@@ -71,8 +75,8 @@ FAULTS = {
     "root_of_zero": ("non-finite", ".mean().add(1e-8).sqrt()", ".clamp(max=0).mul(out['count']).sqrt().mean()"),
     "evaluation_with_gradients": (
         "growing-graph",
-        'with torch.inference_mode():\n            for batch in self.test_data:\n                total += self.losses(self.average, batch)["caption"]',
-        'for batch in self.test_data:\n            total += self.losses(self.average, batch)["caption"]',
+        "with torch.inference_mode():\n            for batch in self.test_data:\n                total +=",
+        "if True:\n            for batch in self.test_data:\n                total +=",
     ),
 }
 

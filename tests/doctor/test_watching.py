@@ -231,7 +231,7 @@ def test_compiled_code_is_named_and_trains_the_same(backend):
     model = nn.ModuleList([nn.Linear(4, 4), nn.Linear(4, 1)])
     report = assert_trains_the_same(model, lambda model: compiled(model, torch.randn(6, 4)))
     assert report.unseen and all("compiled" in place.message for place in report.unseen)
-    assert any("compiled(model" in place.source for place in report.unseen)
+    assert {place.file for place in report.unseen} == {__file__}
 
 
 def test_a_fault_outside_a_compiled_model_is_still_found():
@@ -274,3 +274,24 @@ def test_the_meta_device_has_no_numbers_to_read():
     with sl.diagnose() as report, torch.device("meta"):
         mlp()(torch.randn(6, 4)).exp().sum().backward()
     assert (report.findings, report.unseen) == ([], [])
+
+
+def test_a_compiled_optimizer_step_counts_as_a_change():
+    torch.compiler.reset()
+    model = mlp()
+    optimizer = torch.optim.Adam(model.parameters())
+    step = torch.compile(lambda: optimizer.step(), backend="eager")
+    with sl.diagnose() as report:
+        for _ in range(3):
+            optimizer.zero_grad()
+            model(torch.randn(6, 4)).sum().backward()
+            step()
+    assert not report.findings and report.unseen
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_attention_can_be_scripted_inside_the_block():
+    layer, x = nn.TransformerEncoderLayer(8, 2, 16, dropout=0.0), torch.randn(2, 3, 8)
+    with sl.diagnose():
+        scripted = torch.jit.script(layer)
+    torch.testing.assert_close(scripted(x), layer(x))

@@ -1,8 +1,9 @@
 """What it takes to watch a training loop from a ``TorchFunctionMode`` without disturbing it."""
 
+import contextlib
 import math
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -97,6 +98,17 @@ def remove(mode: TorchFunctionMode) -> None:
     for other in reversed(stack):
         if other is not mode:
             torch._C._push_on_torch_function_stack(other)
+
+
+@contextlib.contextmanager
+def scripted_as(stand_in: Callable[..., Any], builtin: Callable[..., Any]) -> Iterator[None]:
+    """Have ``jit.script`` compile a call of ``stand_in`` as one of ``builtin``."""
+    table = torch.jit._builtins._get_builtin_table()
+    table[id(stand_in)] = table.get(id(builtin))
+    try:
+        yield
+    finally:
+        del table[id(stand_in)]
 
 
 def never_compiled(function: F) -> F:

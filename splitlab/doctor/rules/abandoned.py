@@ -4,17 +4,15 @@ from dataclasses import dataclass
 
 from ..facts import Backward, Cut, Holder, Update
 from ..lineage import mask_of
-from ..sites import Site
 from .base import Rule
-from .cuts import explain, widest
+from .cuts import blame, widest
 
 
 @dataclass
 class Drought:
-    backward: Site
+    backward: Backward
     cut: Cut | None
     mask: int
-    rewrapped: bool  # Whether the gradient goes to a new tensor that stands in for the optimizer's.
     steps: int
 
 
@@ -33,33 +31,26 @@ class Abandoned(Rule):
         self.fresh &= ~update.mask
         if last and last.mask & update.fed:  # The backward was for these weights, so its cuts are deliberate.
             self.served = update.mask
-            self.droughts = {key: old for key, old in self.droughts.items() if old.backward is not last.site}
+            self.droughts = {key: old for key, old in self.droughts.items() if old.backward.site is not last.site}
         if holder is None:
             return
         before = self.droughts.pop(holder, None)
         if last and not fresh and not self.served:
             cut = next(iter(widest(last.taint, update.mask)), None)
             mask = mask_of(leaf for leaf, tensor in update.leaves.items() if tensor.requires_grad)
-            shapes = {leaf.shape for leaf in update.leaves if not leaf.is_parameter}
-            rewrapped = any(leaf.shape in shapes and not leaf.holder for leaf in last.sizes)
             steps = before.steps + 1 if before else 1
-            self.droughts[holder] = Drought(last.site, cut, mask & (last.taint[cut] if cut else -1), rewrapped, steps)
+            self.droughts[holder] = Drought(last, cut, mask & (last.taint[cut] if cut else -1), steps)
 
     def finish(self, error: BaseException | None) -> None:
         for holder, drought in self.droughts.items():
             leaves = [leaf for leaf in self.unexplained() if leaf.bit & drought.mask and not leaf.given]
             if drought.steps < 2 or not leaves:
                 continue
-            if drought.cut is None:
-                if not self.findings and holder.last and drought.steps == holder.steps:
-                    message = "None of this optimizer's tensors ever gets a gradient: the loss is computed from others."
-                    fix = "Build the optimizer from the model that runs. A deep copy sends no gradient to its original."
-                    related = {"Backward runs at": drought.backward, "It steps at": holder.last}
-                    self.say("never-updated", holder.site or holder.last, message, fix, leaves, related)
-            elif drought.rewrapped:
-                message = "This makes a new tensor, and the optimizer still holds the old one, which gets no gradient."
-                fix = "Change the tensor in place under `torch.no_grad()`, as in `z.clamp_(0, 1)`."
-                self.say("never-updated", drought.cut.site, message, fix, leaves)
-            else:
-                cause, fix = explain(drought.cut)
-                self.say("cut-graph", drought.cut.site, f"No gradient gets back past this line: {cause}.", fix, leaves)
+            if drought.cut:
+                for leaf in leaves:
+                    blame(self.findings, drought.cut, leaf, drought.backward)
+            elif not self.findings and holder.last and drought.steps == holder.steps:
+                message = "None of this optimizer's tensors ever gets a gradient: the loss is computed from others."
+                fix = "Build the optimizer from the model that runs. A deep copy sends no gradient to its original."
+                related = {"Backward runs at": drought.backward.site, "It steps at": holder.last}
+                self.say("never-updated", holder.site or holder.last, message, fix, leaves, related)

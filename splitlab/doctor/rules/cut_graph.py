@@ -10,14 +10,14 @@ from ..facts import Backward, Cut, Leaf, Update, merged
 from ..lineage import mask_of
 from .base import Rule
 from .clearing import has_gradient
-from .cuts import explain, widest
+from .cuts import blame, explain, widest
 from .intent import set_apart
 
 
 class CutGraph(Rule):
     def start(self) -> None:
         self.recent: deque[Backward] = deque(maxlen=8)
-        self.blame: dict[Leaf, Cut] = {}
+        self.culprits: dict[Leaf, Cut] = {}
         self.escapes: dict[Leaf, Cut | None] = {}  # None once a step has passed without one.
 
     def after_backward(self, backward: Backward) -> None:
@@ -35,13 +35,13 @@ class CutGraph(Rule):
             self._trace([leaf])
 
     def _trace(self, leaves: Iterable[Leaf]) -> None:
-        starved = [leaf for leaf in leaves if not leaf.backwards and leaf not in self.blame]
+        starved = [leaf for leaf in leaves if not leaf.backwards and leaf not in self.culprits]
         if not starved or not self.recent:
             return
         mask = mask_of(starved)
         for backward in self.recent:
             for cut in widest(backward.taint, mask):
-                self.blame = {leaf: cut for leaf in starved if leaf.bit & backward.taint[cut]} | self.blame
+                self.culprits = {leaf: cut for leaf in starved if leaf.bit & backward.taint[cut]} | self.culprits
         # Python and NumPy numbers can't be followed. They are to blame only if they left before every step.
         escaped = functools.reduce(merged, [backward.escaped for backward in self.recent])
         cuts = widest(escaped, mask)
@@ -68,10 +68,9 @@ class CutGraph(Rule):
     def finish(self, error: BaseException | None) -> None:
         trained = [leaf for leaf in self.leaves if leaf.holder and leaf.signal]
         for leaf in self.unexplained():
-            cut = self.blame.get(leaf) or self.escapes.get(leaf)
+            cut = self.culprits.get(leaf) or self.escapes.get(leaf)
             if cut and not leaf.backwards and not leaf.given and not (trained and _is_target(leaf, trained)):
-                cause, fix = explain(cut)
-                self.say("cut-graph", cut.site, f"No gradient gets back past this line: {cause}.", fix, [leaf])
+                blame(self.findings, cut, leaf, self.recent[0])
 
 
 def _is_target(leaf: Leaf, trained: list[Leaf]) -> bool:

@@ -1,6 +1,7 @@
 """The ways to cut a graph, in plain words, and which cut to blame."""
 
-from ..facts import Cut, Taint
+from ..facts import Backward, Cut, Leaf, Taint
+from ..findings import Findings
 from ..sites import Origin
 
 _EXPLANATIONS = {
@@ -47,6 +48,18 @@ def explain(cut: Cut) -> tuple[str, str]:
     """What the cut does, as a clause, and the way out."""
     cause, fix = _EXPLANATIONS[cut.how]
     return cause.format(op=cut.op), fix
+
+
+def blame(findings: Findings, cut: Cut, leaf: Leaf, backward: Backward) -> None:
+    """Report that ``cut`` keeps the gradient of ``backward`` from ``leaf``."""
+    heirs = (new for new in backward.sizes if new.shape == leaf.shape and not new.is_parameter and not new.holder)
+    if not leaf.is_parameter and any(heirs):
+        message = "This makes a new tensor, which gets the gradient. The optimizer still holds the old one."
+        fix = "Change the tensor in place under `torch.no_grad()`, as in `z.clamp_(0, 1)`."
+        findings.add("never-updated", cut.site, message, fix, [leaf])
+    else:
+        cause, fix = explain(cut)
+        findings.add("cut-graph", cut.site, f"No gradient gets back past this line: {cause}.", fix, [leaf])
 
 
 def widest(taint: Taint, mask: int) -> list[Cut]:

@@ -59,7 +59,7 @@ class GrowingGraph(Rule):
     def _search(self, across_steps: bool) -> None:
         boxes: dict[tuple[int, Site], tuple[Found, list[Found]]] = {}
         singles: dict[Site, Found] = {}
-        for found in search(self.recorder.sites, inside_forward=False):
+        for found in search(self.recorder.sites, everywhere=False):
             stamp = self.lineage.stamp_of(found.value) if found.holds(Tensor) else None
             if stamp and stamp.site and (across_steps or not stamp.site.reached):
                 singles.setdefault(stamp.site, found)
