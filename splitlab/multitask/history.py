@@ -15,7 +15,7 @@ _NAMED = len(CYCLE)  # With more tasks than colours, a legend misleads.
 
 
 class Record(NamedTuple):
-    """One update: the weights that it started from, and what it saw, a float a task. NaN stands for a task that sat out."""
+    """One update: the weights that it started from and what it saw, by task. NaN stands for a task that sat out."""
 
     step: int
     weights: Any

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..core.errors import SplitlabError
 from .carrier import Carrier
-from .routes import edge_of
+from .routes import SHARED, edge_of
 from .shares import norms
 from .tally import Tally
 from .tasks import Losses, Name, Shared, by_name, checked_loss, is_list, keyed, no_path, tensors_of, trainable
@@ -66,8 +66,9 @@ def backward_once(
         if edge[0] not in carrier.routes.owners:
             raise no_path(names[task])
         seeds.append(seed := seed_for(present[task], factors[task]))
-        carrier.ledger.note(edge, seed)
-        carrier.deliver(edge, task, seed)
+        if carrier.routes.owners[edge[0]] == SHARED:  # Another loss is made from this one.
+            carrier.ledger.note(edge, seed)
+            carrier.deliver(edge, task, seed)
 
     roots = list(present.values())
     if only_measure and not carrier.routes.reentrant:
