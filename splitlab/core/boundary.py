@@ -84,9 +84,10 @@ def continue_backward(
     inputs: Sequence[Tensor] | None = None,
 ) -> None:
     """Backpropagate ``grads[i]`` from ``sources[i]``, all in one pass. None stands for an unused tensor."""
-    used = [(source, grad.to(source.device)) for source, grad in zip(sources, grads, strict=True) if grad is not None]
+    used = [(source, grad) for source, grad in zip(sources, grads, strict=True) if grad is not None]
     if used:
-        torch.autograd.backward(*zip(*used, strict=True), retain_graph=retain_graph, inputs=inputs)
+        moved = [grad.to(source.device) for source, grad in used]
+        torch.autograd.backward([source for source, _ in used], moved, retain_graph, inputs=inputs)
 
 
 def grad_sources(nest: Any) -> list[Tensor]:

@@ -1,6 +1,7 @@
 """Code on its way to a worker: pickled, with the user's own classes by value and every tensor left outside."""
 
 import functools
+import importlib
 import io
 import marshal
 import pickle
@@ -10,6 +11,7 @@ import sysconfig
 import types
 import weakref
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,6 +20,7 @@ from torch import Tensor, nn
 
 from ..core.errors import SplitlabError
 from ..core.internals.modules import blank_module, lean_state
+from ..core.nest import children
 
 sent_classes: "weakref.WeakValueDictionary[tuple[str, str], type]" = weakref.WeakValueDictionary()
 """The user's classes that have gone to a worker, by module and name. A reply may hold instances of these."""
@@ -79,6 +82,29 @@ def is_library_function(value: Any) -> bool:
     return home is not None and vars(home).get(value.__qualname__) is value and not _is_users(value.__module__)
 
 
+def _blank(kind: type[nn.Module]) -> nn.Module:
+    module = blank_module(kind)
+    # transformers fills this in __init__, which unpickling skips, and without it ignores output_hidden_states=True.
+    registry = getattr(sys.modules.get("transformers.utils.output_capturing"), "_CAN_RECORD_REGISTRY", None)
+    if registry is not None and hasattr(kind, "_can_record_outputs"):
+        registry[module] = kind._can_record_outputs  # type: ignore[attr-defined]
+    return module
+
+
+def _reads_context(value: Any) -> bool:
+    """Whether this is an inner function that reads a context variable, as the hooks that transformers adds do."""
+    if type(value) is not types.FunctionType or "<locals>" not in value.__qualname__:
+        return False
+    named = (value.__globals__.get(name) for name in value.__code__.co_names)
+    return any(isinstance(item, ContextVar) for thing in named for item in (thing, *children(thing).values()))
+
+
+def _inner_function(code: types.CodeType, home: str, defaults: Any, cells: list[Any]) -> Callable[..., Any]:
+    """With the globals of its own module, where cloudpickle would copy them."""
+    variables = vars(importlib.import_module(home))
+    return types.FunctionType(code, variables, None, defaults, tuple(map(types.CellType, cells)))
+
+
 class _Pickler(cloudpickle.Pickler):
     def __init__(self, keep_out: Callable[[Any], bool] | None, by_value: bool) -> None:
         self.file = io.BytesIO()
@@ -100,7 +126,10 @@ class _Pickler(cloudpickle.Pickler):
             self.outside.append(value)
             return _outside, (len(self.outside) - 1,)
         if isinstance(value, nn.Module) and (state := lean_state(value)) is not None:
-            return blank_module, (type(value),), state
+            return _blank, (type(value),), state
+        if _reads_context(value):
+            cells = [cell.cell_contents for cell in value.__closure__ or ()]
+            return _inner_function, (value.__code__, value.__module__, value.__defaults__, cells)
         if is_library_function(value):
             return NotImplemented
         if isinstance(value, types.CodeType):

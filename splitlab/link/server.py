@@ -116,7 +116,7 @@ class Server:
                     self._answer(*self.queue.popleft())
 
     def _collect(self, timeout: float | None) -> None:
-        for socket, _ in self.poller.poll(None if timeout is None else timeout * 1000):
+        for socket, _ in self.poller.poll(None if timeout is None else int(timeout * 1000)):
             if socket is self.departures:
                 socket.recv_multipart()
                 self.sweep_until = time.perf_counter() + 1

@@ -19,7 +19,7 @@ from .pickling import pack, sent_classes, unpack
 _ATOMS = frozenset({type(None), bool, int, float, str})
 _SEQUENCES = {"list": list, "tuple": tuple, "set": set, "Size": torch.Size}
 _MAPPINGS = {"dict": dict, "OrderedDict": OrderedDict, "Counter": Counter}
-_TAGS = {kind: tag for tag, kind in (_SEQUENCES | _MAPPINGS).items()}
+_TAGS: dict[Any, str] = {kind: tag for tag, kind in (_SEQUENCES | _MAPPINGS).items()}
 _DTYPES = {str(dtype): dtype for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}
 _to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
@@ -164,7 +164,7 @@ class _Decoder:
         if form == "lossy":
             return expand([self.dense(*part) for part in parts[1:]], parts[0], shape, _DTYPES[dtype])
         indices, values = (self.dense(*part) for part in parts)
-        return torch.sparse_coo_tensor(indices, values, shape, check_invariants=True)
+        return torch.sparse_coo_tensor(indices, values, shape, check_invariants=True, is_coalesced=True)
 
 
 def _object(module: str, name: str, is_dict: bool, contents: list[Any] | dict[Any, Any]) -> Any:

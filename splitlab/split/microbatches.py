@@ -23,7 +23,7 @@ def row_count(inputs: Any) -> int:
 
 
 def take_rows(inputs: Any, rows: Any) -> Any:
-    """Those ``rows`` of each input that has the batch's size. They are copies, since a first layer may work in place."""
+    """Those ``rows`` of each input that has the batch's size. They are copies: a first layer may work in place."""
     size = row_count(inputs)
     take = functools.cache(lambda tensor: tensor[rows].clone() if tensor.shape[:1] == (size,) else tensor)
     return map_tensors(take, inputs)
@@ -49,9 +49,9 @@ class RowCheck:
         names = [name for name, module in self.model.named_modules() if _uses_batch_statistics(module)]
         if names and not self.allow_batchnorm:
             raise SplitlabError(
-                f"BatchNorm (in {listing(map(repr, names), 3)}) would take its statistics from each micro-batch and not from the "
-                "batch, which changes the result. Use microbatches=1, put those layers in eval mode, or ask for that "
-                "with batchnorm='per_microbatch'."
+                f"BatchNorm (in {listing(map(repr, names), 3)}) would take its statistics from each micro-batch and "
+                "not from the batch, which changes the result. Use microbatches=1, put those layers in eval mode, or "
+                "ask for that with batchnorm='per_microbatch'."
             )
 
     def check(self, inputs: Any) -> None:

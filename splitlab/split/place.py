@@ -92,8 +92,8 @@ class Placed(Owner, nn.Module):
                 placement.seed(handle, own_streams=False)
                 placement.equip(handle, placement.model)
                 squeeze = functools.partial(_squeeze, codec=placement.compress)
-                call = ("forward", key, list(map(squeeze, args)), {k: squeeze(v) for k, v in kwargs.items()})
-                output = handle.post(call, computes=True, share_streams=True).result()
+                request = ("forward", key, list(map(squeeze, args)), {k: squeeze(v) for k, v in kwargs.items()})
+                output = handle.post(request, computes=True, share_streams=True).result()
         home = next((tensor.device for tensor in tensors_in((args, kwargs))), torch.device("cpu"))
         results = grad_sources(output)
         attached = {}

@@ -1,5 +1,6 @@
 """Train one model whose stages are on different devices, in different processes or on different hosts."""
 
+import inspect
 from collections.abc import Sequence
 from typing import Any, Literal
 
@@ -59,6 +60,10 @@ class Split(Trainer):
         placement = Placement(
             "Split", model, places, optimizer, scheduler, snapshot_share=snapshot_share, compress=compress
         )
+        # A transformers decoder would send every earlier block's keys and values across the cut, for nothing.
+        caches = hasattr(getattr(model, "config", None), "use_cache")
+        takes_flag = caches and "use_cache" in inspect.signature(model.forward).parameters
+        self._training_defaults = {"use_cache": False} if takes_flag else {}
         self._site = LossSite(placement)
         super().__init__(placement, loss, auto_schedule)
 
@@ -76,6 +81,7 @@ class Split(Trainer):
         self._microbatches = count
 
     def _backward(self, args: tuple[Any, ...], kwargs: dict[str, Any], y: Any, scale: float) -> Tensor:
+        kwargs = self._training_defaults | kwargs
         parts = divide((args, kwargs), self.microbatches)
         if len(parts) > 1:
             self._rows.check((args, kwargs))

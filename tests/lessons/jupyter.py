@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -40,8 +41,11 @@ class Lesson:
         )
 
     def run_all(self):
+        # After a cell that raises, JupyterLab clears the * of the cells that are still queued, so count on the last.
+        self.command("notebook:clear-all-cell-outputs")
         self.command("notebook:run-all-cells")
-        expect(self.notebook.locator(".jp-InputPrompt", has_text="*")).to_have_count(0, timeout=300_000)
+        last = self.notebook.locator(".jp-CodeCell .jp-InputPrompt").last
+        expect(last).to_have_text(re.compile(r"\d"), timeout=300_000)
         self.wait_until_idle()
 
     def theme(self, name):

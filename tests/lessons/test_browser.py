@@ -87,7 +87,6 @@ def test_a_lesson_shows_its_pictures_untrusted_then_runs_and_answers_its_control
 
         lesson.theme("dark")
         lesson.run_all()
-        expect(lesson.notebook.locator(".jp-CodeCell .jp-InputPrompt").last).to_have_text(re.compile(r"\d"))
         assert lesson.notebook.locator("[data-mime-type='application/vnd.jupyter.stderr']").count() == expected_errors
         for widget in lesson.notebook.locator(".jp-OutputArea-output:has(.jupyter-widgets)").all():
             pictures = move_every_control(lesson, widget)

@@ -8,6 +8,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import splitlab as sl
+from tests.architectures import gpt2
 from tests.oracle import assert_same_grads, assert_same_state
 from tests.split.training import adam, batch, mlp, sgd
 
@@ -152,3 +153,12 @@ def test_training_resumes_with_its_optimizer(worker):
         step(one)
         step(other)
     assert_same_state(second, first)
+
+
+def test_a_transformers_model_gives_its_hidden_states(worker):
+    model, ids = gpt2().eval(), torch.randint(100, (2, 5))
+    expected = model(ids, output_hidden_states=True)  # This also leaves transformers' own hooks on the model.
+    with sl.place(model, worker) as remote:
+        found = remote(ids, output_hidden_states=True)
+    assert type(found) is type(expected)
+    torch.testing.assert_close(found.hidden_states, expected.hidden_states, rtol=0, atol=0)

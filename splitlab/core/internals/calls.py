@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 from . import modules
 
 PARAMETERS, BUFFERS = "_parameters", "_buffers"
-HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+HOOKS = modules.HOOKS
 _OVERRIDE = "_compiled_call_impl"
 BOOKKEEPING = modules.BOOKKEEPING - {"training"} | {_OVERRIDE}
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 _FRESH = vars(nn.Module())
-_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 BOOKKEEPING = frozenset(_FRESH)
 """The attributes that every module has."""
 
@@ -42,7 +42,7 @@ def parameter_tables(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]
 
 
 def module_hooks(module: nn.Module) -> list[Callable[..., Any]]:
-    return [hook for table in _HOOKS for hook in getattr(module, table).values()]
+    return [hook for table in HOOKS for hook in getattr(module, table).values()]
 
 
 def gradient_hooks(tensor: Tensor) -> tuple[list[Any], list[Any]] | None:

@@ -112,8 +112,9 @@ def check_three_parts(answer: Callable[..., Any]) -> str:
 @exercise
 def check_auxiliary_loss(answer: Callable[..., Any]) -> str:
     front, x, handed = nn.Sequential(nn.Linear(4, 3), nn.Tanh()), torch.randn(5, 4), torch.randn(5, 3)
-    twin, passes = copy.deepcopy(front), []
-    front[0].weight.register_hook(passes.append)
+    twin = copy.deepcopy(front)
+    passes: list[Tensor] = []
+    next(front.parameters()).register_hook(passes.append)
     a = front(x)
     answer(a, handed, a.square().mean())
     a = twin(x)

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import ipywidgets
 import torch
@@ -40,8 +40,8 @@ def scores(accuracies: dict[str, float]) -> Plot:
     return plot
 
 
-def draw_rebuilt(true: Tensor, rebuilt: Tensor, axes: object = None) -> Plot:
-    row = list(figure(1, 3, (9, 2.1), sharey=True)[1] if axes is None else axes)  # type: ignore[call-overload]
+def draw_rebuilt(true: Tensor, rebuilt: Tensor, axes: Any = None) -> Plot:
+    row = list(figure(1, 3, (9, 2.1), sharey=True)[1] if axes is None else axes)
     for ax, signal, guess in zip(row, true.flatten(1), rebuilt.flatten(1), strict=False):
         ax.plot(signal, color=palette.GREY, lw=3, alpha=0.6, label="private signal")
         ax.plot(guess, "--", color=palette.RED, lw=1.3, label="the server's guess")

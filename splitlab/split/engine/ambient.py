@@ -35,7 +35,7 @@ def write_streams(streams: Streams) -> None:
         random.setstate(streams["random"])
     if "numpy" in streams:
         name, keys, *rest = streams["numpy"]
-        np.random.set_state((name, np.frombuffer(keys, np.uint32), *rest))
+        np.random.set_state((name, np.frombuffer(keys, np.uint32), *rest))  # type: ignore[arg-type]
 
 
 def differing(streams: Streams, known: Streams) -> Streams:

@@ -56,7 +56,10 @@ class Handle:
         self.module: nn.Module | None = None
         self.orders: list[Outcome] = []
 
-    def post(self, *calls: Call, **_: Any) -> Outcome:
+    def post(
+        self, *calls: Call, computes: bool = False, share_streams: bool = False, account: str | None = None
+    ) -> Outcome:
+        """The options concern a link, and here there is none."""
         results, times = self.stage.run(list(calls))
         self._record(self.timeline, calls, times)
         return Outcome(lambda: results)
@@ -100,7 +103,7 @@ class RemoteHandle(Handle):
     def post(
         self, *calls: Call, computes: bool = False, share_streams: bool = False, account: str | None = None
     ) -> Outcome:
-        """A message that ``computes`` can be cancelled. With ``share_streams`` it draws this process's random numbers."""
+        """A message that ``computes`` can be cancelled. With ``share_streams`` it draws our random numbers."""
         streams = differing(read_streams(), self._streams) if share_streams else None
         self._streams |= streams or {}
         ahead, self.ahead = (self.ahead, []) if computes else ([], self.ahead)

@@ -10,8 +10,10 @@ from torch import Tensor, nn
 from ...core.errors import SplitlabError
 from ...core.internals.modules import buffer_table, parameter_tables
 from ...core.internals.tensors import version_of
+from ...core.interrupts import Interrupts
 from ...core.text import listing
-from .handles import Handle, RemoteHandle
+from .handles import Handle, Outcome, RemoteHandle
+from .snapshots import detached
 from .weights import overwrite
 
 SNAPSHOTS = "snapshots"
@@ -126,6 +128,46 @@ class Ledger:
                     holder.order(("write", {name: self.tensors[name]}), account=SNAPSHOTS)
             self.mark_current([name])
         return doomed
+
+    def fetch(self, also: list[str], grads: bool) -> list[dict[str, Any]]:
+        """Put what the workers have trained into the user's tensors, and return a copy of each optimizer's state."""
+        asked: dict[Handle, Outcome] = {}
+        for remote in self._remotes():
+            names = [name for name in self.owned(remote) if name in self.away]
+            asked[remote] = remote.post(
+                ("trained", names),
+                ("read", [name for name in names if name in also]),
+                ("grads", [name for name in names if grads and name in self.parameters], False),
+                ("optimizer_state",),
+                account=SNAPSHOTS,
+            )
+        with Interrupts(allowed=True):
+            answers = {handle: outcome.results() for handle, outcome in asked.items()}
+        for trained, read, found, _ in answers.values():
+            for name, value in (trained | read).items():
+                overwrite(self.tensors[name], value)
+            self.mark_current(trained | read)
+            for name, grad in found.items():
+                self.tensors[name].grad = grad.to(self.tensors[name].device)
+        self.outdated = False
+        states = (answers[h][-1] if h in answers else detached(h.stage.optimizer_state()) for h in self.handles)
+        return [state for state in states if state]
+
+    def _remotes(self) -> list[RemoteHandle]:
+        return [handle for handle in self.handles if isinstance(handle, RemoteHandle)]
+
+    def clear_shown_grads(self) -> None:
+        """Those that :meth:`fetch` put on the user's tensors, to be looked at."""
+        for tensor in self.away.values():
+            tensor.grad = None
+
+    def check_no_gradient_is_stranded(self) -> None:
+        names = [name for name, tensor in self.away.items() if tensor.grad is not None]
+        if names or any(tensor.grad is not None for handle in self._remotes() for tensor in handle.strangers):
+            raise SplitlabError(
+                f"code in this process uses {listing(names, 4) or 'an attribute that a layer on a worker set'}, whose "
+                "gradient can't get back to the worker from here. Return it from forward, or keep that layer here."
+            )
 
     def return_to_devices(self) -> None:
         for name, device in self.devices.items():

@@ -93,8 +93,8 @@ class Optimizing:
 
         if (saved := next(filter(fits, stages), None)) is None:
             raise ValueError(
-                f"the saved state, of {' and '.join({stage['kind'] for stage in stages}) or 'no optimizer'}, doesn't fit "
-                f"this {kind} and its parameter groups. Resume with the optimizer and the cut that it was saved with."
+                f"the saved state, of {' and '.join({stage['kind'] for stage in stages})}, doesn't fit this {kind} "
+                "and its parameter groups. Resume with the optimizer and the cut that it was saved with."
             )
         states = {name: state for stage in stages for name, state in stage["state"].items()}
         groups = self.optimizer.state_dict()["param_groups"]

@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import time
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -16,18 +16,19 @@ from ...link.client import Worker
 from ...link.errors import WorkerLost
 from . import snapshots
 from .ambient import STREAMS, derive_seed
-from .handles import Handle, RemoteHandle
+from .handles import Handle, Outcome, RemoteHandle
 from .hosted import HostedStage
 from .ledger import SNAPSHOTS, Ledger
 from .optimizing import MakeOptimizer, MakeScheduler, share_of
 from .timeline import Timeline
-from .weights import overwrite
 
 Place = torch.device | Worker
 
 
 class Placement:
     """Stages get their tensors at the first pass, since where a model can be cut may depend on its input."""
+
+    ledger_type: ClassVar[type[Ledger]] = Ledger
 
     def __init__(
         self,
@@ -40,16 +41,15 @@ class Placement:
         snapshot_share: float,
         compress: str | None = None,
         open_ends: bool = False,
-        hosted: type[HostedStage] = HostedStage,
     ) -> None:
         self.kind, self.model, self.places = kind, model, places
         self.optimizer, self.scheduler = optimizer, scheduler
-        self.snapshot_share, self.compress, self.hosted = snapshot_share, compress, hosted
+        self.snapshot_share, self.compress = snapshot_share, compress
         self.open_ends = open_ends
         """Whether the model's own inputs and outputs are cuts too, and so are compressed."""
         self.handles: list[Handle] = []
         self.remotes: list[RemoteHandle] = []
-        self.ledger = Ledger(model, [])
+        self.ledger = self.ledger_type(model, [])
         self.steps = 0
         self.passes = 0
         """Since the last update."""
@@ -100,12 +100,9 @@ class Placement:
             raise ValueError("this model has lazy layers whose sizes aren't known yet. Run one batch through it first.")
         end = self.compress if self.open_ends else None
         codecs = list(itertools.pairwise([end, *[self.compress] * (len(self.places) - 1), end]))
-        self.handles = [
-            RemoteHandle(i, place, codecs[i], self.hosted) if isinstance(place, Worker) else Handle(i, place)
-            for i, place in enumerate(self.places)
-        ]
+        self.handles = [self._make_handle(index, place, codecs[index]) for index, place in enumerate(self.places)]
         self.remotes = [handle for handle in self.handles if isinstance(handle, RemoteHandle)]
-        self.ledger = Ledger(self.model, self.handles)
+        self.ledger = self.ledger_type(self.model, self.handles)
         self.model.zero_grad()
         saved = self.snapshot["stages"] if self.snapshot else []
         start = time.perf_counter()
@@ -124,10 +121,13 @@ class Placement:
             for outcome in made:
                 outcome.result()
 
+    def _make_handle(self, index: int, place: Place, codecs: tuple[Any, Any]) -> Handle:
+        return RemoteHandle(index, place, codecs, HostedStage) if isinstance(place, Worker) else Handle(index, place)
+
     def _unplace(self) -> None:
         self.ledger.return_to_devices()
         self.handles, self.remotes = [], []
-        self.ledger, self.has_grads, self._proven = Ledger(self.model, []), False, False
+        self.ledger, self.has_grads, self._proven = self.ledger_type(self.model, []), False, False
 
     def equip(self, handle: Handle, module: nn.Module) -> None:
         """Have ``handle`` run ``module``, as it stands now."""
@@ -170,13 +170,13 @@ class Placement:
         attempt, ledger = next(self._attempts), self.ledger
         self.new_timeline()
         buffers = [(table, dict(table)) for table in ledger.buffer_tables]
-        self._clear_shown_grads()
+        self.ledger.clear_shown_grads()
         for handle in self.handles:
             handle.begin(attempt)
         try:
             with self.computing():
                 yield
-                self._check_no_gradient_is_stranded()
+                ledger.check_no_gradient_is_stranded()
         except BaseException:
             for table, earlier in buffers:
                 table.update(earlier)
@@ -192,30 +192,18 @@ class Placement:
         for handle in self.handles:
             handle.timeline = self.timeline
 
-    def _clear_shown_grads(self) -> None:
-        for tensor in self.ledger.away.values():
-            tensor.grad = None
-
-    def _check_no_gradient_is_stranded(self) -> None:
-        names = [name for name, tensor in self.ledger.away.items() if tensor.grad is not None]
-        if names or any(tensor.grad is not None for handle in self.remotes for tensor in handle.strangers):
-            raise SplitlabError(
-                f"code in this process uses {listing(names, 4) or 'an attribute that a layer on a worker set'}, whose "
-                "gradient can't get back to the worker from here. Return it from forward, or keep that layer here."
-            )
-
     def tell(self, *call: Any) -> None:
         for handle in self.handles:
             handle.order(call)
 
     def ask(self, *call: Any) -> list[Any]:
         """Each stage's result. Workers are asked first, so that all work at once."""
-        outcomes = {handle: handle.post(call) for handle in self.remotes}
+        outcomes: dict[Handle, Outcome] = {handle: handle.post(call) for handle in self.remotes}
         return [outcome.result() for outcome in [outcomes.get(handle) or handle.post(call) for handle in self.handles]]
 
     def zero_grad(self) -> None:
         self.tell("zero_grad")
-        self._clear_shown_grads()
+        self.ledger.clear_shown_grads()
         self.has_grads = False
 
     def clip_grad_norm_(self, max_norm: float, norm_type: float) -> Tensor:
@@ -228,17 +216,17 @@ class Placement:
 
     def update(self, schedule: bool) -> None:
         """Step every optimizer. Workers aren't waited for, except the first time, when most mistakes show."""
-        self.confirm()
+        self.confirm(interruptible=False)  # A step that stopped here would leave its gradients to be counted twice.
         self.ledger.sum_tied_grads()
-        for handle in self.remotes:
-            seed = ("seed", derive_seed(self.steps, -1, handle.index), ["torch"])
-            handle.order(seed, ("update", schedule))
+        for remote in self.remotes:
+            seed = ("seed", derive_seed(self.steps, -1, remote.index), ["torch"])
+            remote.order(seed, ("update", schedule))
         with self._all_or_none():
             for handle in self.handles:
                 if handle not in self.remotes:
                     handle.order(("update", schedule))
         self.ledger.spread_tied_weights()
-        self._clear_shown_grads()
+        self.ledger.clear_shown_grads()
         self.steps, self.passes, self.has_grads, self.ledger.outdated = self.steps + 1, 0, False, True
         if not self._proven:
             self.confirm()
@@ -246,9 +234,9 @@ class Placement:
         if self.remotes and time.perf_counter() > self._snapshot_due:
             self.sync()
 
-    def confirm(self) -> None:
+    def confirm(self, interruptible: bool = True) -> None:
         """Wait for the work that was ordered without waiting."""
-        with self._all_or_none(), Interrupts(allowed=True):
+        with self._all_or_none(), Interrupts(allowed=interruptible):
             for handle in self.handles:
                 handle.confirm()
 
@@ -269,37 +257,17 @@ class Placement:
                 self.kind, self.model, self.steps, self.snapshot["stages"] if self.snapshot else []
             )
         self.confirm()
-        ledger, start = self.ledger, time.perf_counter()
-        doomed = ledger.send_edits()
-        if grads := grads and self.has_grads:
-            ledger.sum_tied_grads()
-        asked = []
-        for handle in self.remotes:
-            names = [name for name in ledger.owned(handle) if name in ledger.away]
-            with_grads = [name for name in names if grads and name in ledger.parameters]
-            calls = ("trained", names), ("read", [n for n in names if n in doomed]), ("grads", with_grads, False)
-            asked.append(handle.post(*calls, ("optimizer_state",), account=SNAPSHOTS))
-        with Interrupts(allowed=True):
-            answers = dict(zip(self.remotes, (outcome.results() for outcome in asked), strict=True))
-        stages = []
-        for handle in self.handles:
-            if handle in answers:
-                trained, edited, found, state = answers[handle]  # type: ignore[index]
-                for name, value in (trained | edited).items():
-                    overwrite(ledger.tensors[name], value)
-                ledger.mark_current(trained | edited)
-                for name, grad in found.items():
-                    ledger.tensors[name].grad = grad.to(ledger.tensors[name].device)
-            else:
-                state = snapshots.detached(handle.stage.optimizer_state())
-            stages += [state] if state else []
-        ledger.outdated = False
+        start = time.perf_counter()
+        doomed = self.ledger.send_edits()
+        if grads and self.has_grads:
+            self.ledger.sum_tied_grads()
+        stages = self.ledger.fetch(doomed, grads and self.has_grads)
         self.snapshot = snapshots.capture(self.kind, self.model, self.steps, stages)
         self._schedule_snapshot(time.perf_counter() - start)
         if doomed:
             raise SplitlabError(
-                f"{listing(doomed, 4)} were changed here while a worker held newer values, which have now replaced that "
-                "change. Make it again: a change that follows sync() reaches the worker."
+                f"{listing(doomed, 4)} were changed here while a worker held newer values, which have now replaced "
+                "that change. Make it again: a change that follows sync() reaches the worker."
             )
         return self.snapshot
 

@@ -40,19 +40,22 @@ def resolve_places(devices: Sequence[Any], count: int, why: str) -> list[Place]:
 class Owner:
     """Holds a placement, and brings the trained weights home however it ends."""
 
+    _placement: Placement
+
     def _own(self, placement: Placement) -> None:
         if not isinstance(placement.snapshot_share, int | float) or not 0 <= placement.snapshot_share <= 1:
             raise ValueError(f"snapshot_share={placement.snapshot_share!r} must be a share of the time, from 0 to 1.")
         ours = set(map(id, placement.model.parameters()))
-        # Rerunning a cell opens a second one on the same model, whose newest weights are still on the first one's worker.
+        # Rerunning a cell opens a second one on the same model, whose newest weights are still on a worker.
         for other in list(_open):
             if any(id(parameter) in ours for parameter in other._placement.model.parameters()):
                 other.close()
         self._placement = placement
         self._workers = list({place: None for place in placement.places if isinstance(place, Worker)})
         self._traffic_before = sum((worker.traffic for worker in self._workers), Traffic())
-        for holder in (_open, *(worker.tenants for worker in self._workers)):
-            holder.add(self)
+        _open.add(self)
+        for worker in self._workers:
+            worker.tenants.add(self)
 
     @property
     def steps(self) -> int:
@@ -165,7 +168,7 @@ class Trainer(Owner):
         return self._placement.timeline
 
     def state_dict(self) -> dict[str, Any]:
-        """A copy of the weights, buffers, optimizers, schedulers and step count. It loads with ``weights_only=True``."""
+        """A copy of the weights, buffers, optimizers, schedulers and step count, fit for ``weights_only=True``."""
         return self._placement.state_dict()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:

@@ -1,18 +1,13 @@
 """A stage in another process has the whole model's code, with ghosts for the other stages' tensors."""
 
 import copy
-import importlib
-import sys
-import types
 from collections import OrderedDict
-from contextvars import ContextVar
 from typing import Any
 
 from torch import nn
 
 from ...core.errors import SplitlabError
 from ...core.internals.calls import BOOKKEEPING, BUFFERS, hook_tables
-from ...core.nest import children
 from ...link.pickling import pack, unpack
 from ...link.wire import is_plain
 from .effects import Snapshot, changed_keys
@@ -49,9 +44,8 @@ class Share:
 
     def pickled(self) -> tuple[bytes, list[Any]]:
         """The tensors stay outside, for whoever pickles the stage to send as they see fit."""
-        code, outside = pack(self.contents, lambda value: id(value) in self.left or _has_context(value))
-        kept = [self.left.get(id(value), value) for value in outside]
-        return code, [_Closure(value) if isinstance(value, types.FunctionType) else value for value in kept]
+        code, outside = pack(self.contents, lambda value: id(value) in self.left)
+        return code, [self.left.get(id(value), value) for value in outside]
 
     def copied(self, memo: dict[int, Any]) -> tuple[nn.Module, Plan]:
         own = {key: _arrived(value) for key, value in self.left.items()}
@@ -59,37 +53,11 @@ class Share:
 
 
 def unpickled(code: bytes, outside: list[Any]) -> tuple[nn.Module, Plan]:
-    model, plan = unpack(code, list(map(_arrived, outside)))
-    # transformers fills this in __init__, which unpickling skips, and without it ignores output_hidden_states=True.
-    registry = getattr(sys.modules.get("transformers.utils.output_capturing"), "_CAN_RECORD_REGISTRY", None)
-    for module in model.modules():
-        if registry is not None and hasattr(type(module), "_can_record_outputs"):
-            registry[module] = module._can_record_outputs
-    return model, plan
+    return unpack(code, list(map(_arrived, outside)))
 
 
 def _arrived(value: Any) -> Any:
     return ghost(*value) if isinstance(value, tuple) else value
-
-
-def _has_context(value: Any) -> bool:
-    """Whether this is an inner function that reads a context variable, as the hooks that transformers adds do."""
-    if type(value) is not types.FunctionType or "<locals>" not in value.__qualname__:
-        return False
-    named = (value.__globals__.get(name) for name in value.__code__.co_names)
-    return any(isinstance(item, ContextVar) for thing in named for item in (thing, *children(thing).values()))
-
-
-class _Closure:
-    """An inner function that pickles with the globals of its own module, where cloudpickle would copy them."""
-
-    def __init__(self, function: types.FunctionType) -> None:
-        self.code, self.home, self.defaults = function.__code__, function.__module__, function.__defaults__
-        self.cells = [cell.cell_contents for cell in function.__closure__ or ()]
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        variables, cells = vars(importlib.import_module(self.home)), tuple(map(types.CellType, self.cells))
-        return types.FunctionType(self.code, variables, None, self.defaults, cells)(*args, **kwargs)
 
 
 class Mirror:

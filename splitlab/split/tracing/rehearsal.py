@@ -22,6 +22,10 @@ from .survey import Survey
 
 _DRAWS = 8  # How many passes of a model that branches on chance are surveyed.
 _TRIED = 12  # How many other cuts are rehearsed for an error message.
+_OTHER_RESULT = (
+    "its stages give another result than the whole model. Its forward depends on state that a later stage can't see, "
+    "or makes tensors out of torch's sight"
+)
 
 
 def surveyed(sandbox: Sandbox, cuts: list[str]) -> Survey:
@@ -116,7 +120,7 @@ class Rehearsal:
             except Exception as error:
                 return error.reason if isinstance(error, CannotCut) else f"its stages raise {error!r:.200}"
             if staged.outline != whole.outline or not all(map(_close, staged.tensors, whole.tensors)):
-                return self._other_result()
+                return _OTHER_RESULT
             if staged.streams != whole.streams:
                 return "its stages leave the random generators in another state than the whole model does"
             if not apart and staged.effects != whole.effects:
@@ -125,14 +129,6 @@ class Rehearsal:
                     "stages leave in another state than the whole model does"
                 )
         return None
-
-    def _other_result(self) -> str:
-        if any(getattr(module, "use_nested_tensor", False) for module in self.sandbox.modules.values()):
-            cause = "Without gradients, nn.TransformerEncoder drops padding in a way that can't be cut: build it with "
-            cause += "enable_nested_tensor=False"
-        else:
-            cause = "Its forward depends on state that a later stage can't see, or makes tensors out of torch's sight"
-        return f"its stages give another result than the whole model. {cause}"
 
     def _perform(self, run: Callable[..., Any]) -> Outcome:
         sandbox = self.sandbox

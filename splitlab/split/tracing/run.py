@@ -25,6 +25,15 @@ from .watcher import INPUT, named_inputs, part
 _parse = functools.lru_cache(16)(json.loads)
 
 
+def _refuse_dropped_padding(module: nn.Module, cut: str, args: Any, kwargs: Any) -> None:
+    """Whole, such an encoder gives zeros at padded positions. It takes another path while its layers are watched."""
+    if isinstance(module, nn.TransformerEncoder) and module.use_nested_tensor and not module.training:
+        padding = args[2] if len(args) > 2 else kwargs.get("src_key_padding_mask")
+        if padding is not None and not (torch.is_grad_enabled() and any(p.requires_grad for p in module.parameters())):
+            reason = "without gradients, nn.TransformerEncoder drops padding, which its stages can't do"
+            raise CannotCut([cut], f"{reason}. Build it with enable_nested_tensor=False")
+
+
 class Run(Recorder):
     def __init__(self, model: nn.Module, plan: Plan, modules: dict[str, nn.Module], index: int) -> None:
         super().__init__(model, plan)
@@ -39,6 +48,7 @@ class Run(Recorder):
 
     def first(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self.earlier = {"inputs": [len(args), *kwargs], "segments": []}
+        _refuse_dropped_padding(self.model, self.plan.cuts[0].name, args, kwargs)
         self.start_recording(0)
         for site, value in named_inputs(args, kwargs).items():
             self.record(site, value)
@@ -107,6 +117,10 @@ class Run(Recorder):
         replaying = self.segment < self.index
         if self.given.get(site) == OPEN if replaying else self._is_open(name):
             self.answers[site] = OPEN
+            if not replaying and self.segment < len(self.plan.cuts):
+                cut = self.plan.cuts[self.segment]
+                if cut.module.startswith(f"{name}."):
+                    _refuse_dropped_padding(self.modules[name], cut.name, args, kwargs)
             result = func(*args, **kwargs)
             for index, tensor in enumerate(tensors_in(result)):
                 self.names(tensor).append(part(site, index))

@@ -299,12 +299,15 @@ def test_state_that_both_sides_change_is_shared():
     assert model.calls == 3
 
 
-def test_a_transformer_encoder_that_drops_padding_is_refused_where_that_shows():
+def test_a_transformer_encoder_that_drops_padding_is_refused():
     inputs = {"src": torch.randn(2, 3, 8), "src_key_padding_mask": torch.tensor([[False] * 3, [False, True, True]])}
     layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
     with torch.no_grad():
         with pytest.raises(sl.SplitlabError, match="enable_nested_tensor=False"):
             sl.stages(nn.TransformerEncoder(layer, 2).eval(), "layers.0", inputs)
+        with pytest.raises(sl.SplitlabError, match="enable_nested_tensor=False"):
+            unpadded = inputs | {"src_key_padding_mask": torch.zeros(2, 3, dtype=torch.bool)}
+            sl.stages(nn.TransformerEncoder(layer, 2).eval(), "layers.0", unpadded)
         model = nn.TransformerEncoder(layer, 2, enable_nested_tensor=False).eval()
         assert_like_eager(model, sl.stages(model, "layers.0", inputs), **inputs)
 
