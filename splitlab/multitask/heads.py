@@ -38,8 +38,8 @@ def backward_by_head(
     edges = [edge_of(source) for source in sources]
     carrier = Carrier.tallying(parameters, tally, [(node, SHARED) for node, _ in edges])
     routes, trunk = carrier.routes, set(carrier.routes.nodes)
-    # Otherwise the shares wait for the trunk's backward, where checkpoints recompute and hooks show themselves.
     hooked = any(hooks[0] for hooks in map(gradient_hooks, parameters) if hooks)
+    # With these, the shares wait for the trunk's backward, where checkpoints recompute and hooks show themselves.
     at_once = not (hooked or routes.reentrant or any(map(checkpoint_holders, routes.owners)))
 
     totals: dict[int, Share] = {}

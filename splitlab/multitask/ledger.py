@@ -1,6 +1,5 @@
 """Noticing that a user's hook changed a gradient. A node doesn't list its tensors' hooks, so compare the values."""
 
-import functools
 from collections import defaultdict
 
 import torch
@@ -9,6 +8,7 @@ from torch.autograd.graph import GradientEdge
 
 from ..core.internals.tensors import version_of
 from .routes import Edge
+from .shares import added
 
 
 class Ledger:
@@ -29,7 +29,9 @@ class Ledger:
             return total
         if len(sent) > 1:
             # In autograd's order, so that the sum has the same bits.
-            total = functools.reduce(Tensor.add_, (grad for grad, _ in sent[2:]), total + sent[1][0])
+            total = added(total, sent[1][0])
+            for grad, _ in sent[2:]:
+                total = added(total, grad) if total.is_sparse else total.add_(grad)
         return None if total is arrived or _same(total, arrived) else total
 
 

@@ -30,9 +30,14 @@ def dense(share: Share) -> Tensor:
     return share
 
 
+def added(first: Tensor, second: Tensor) -> Tensor:
+    """torch adds a sparse tensor to a dense one, but not the other way round."""
+    return second + first if first.is_sparse else first + second
+
+
 def put(shares: dict[int, Share], key: int, share: Share) -> None:
     """Add ``share`` to ``shares[key]``. Never in place: autograd may hold the same tensor."""
-    shares[key] = dense(shares[key]) + dense(share) if key in shares else share
+    shares[key] = added(dense(shares[key]), dense(share)) if key in shares else share
 
 
 def passage(node: Node, onward: dict[int, Edge]) -> Callable[[dict[int, Share]], Mapping[int, Share]]:

@@ -22,6 +22,7 @@ CASES = {
     "accumulating": {},
     "unlabelled": {"find_unused_parameters": True},
     "reentrant": {"static_graph": True},
+    "heads": {},
     "overflow": {},
 }
 
@@ -47,6 +48,8 @@ def named(case, losses, number, rank):
 
 def train(case, rank):
     model, gradnorm, optimizer = build(case)
+    if case == "heads":
+        model.forward = model.features
     wrapped = DistributedDataParallel(model, **CASES[case])
     for number in range(STEPS):
         optimizer.zero_grad()
@@ -54,8 +57,11 @@ def train(case, rank):
         for part in parts:
             last = part is parts[-1]
             with contextlib.nullcontext() if last else wrapped.no_sync():
-                losses = [loss / len(parts) for loss in wrapped(part)]
-                gradnorm.backward(named(case, losses, number, rank), update=last)
+                if case == "heads":
+                    gradnorm.backward_heads(wrapped(part), named(case, model.heads, number, rank))
+                else:
+                    losses = [loss / len(parts) for loss in wrapped(part)]
+                    gradnorm.backward(named(case, losses, number, rank), update=last)
         optimizer.step()
     return {"weights": gradnorm.weights, "model": model.state_dict(), "norms": gradnorm.history[-1].norms}
 

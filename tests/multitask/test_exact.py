@@ -171,10 +171,12 @@ def test_a_compiled_trunk():
 
 
 @pytest.mark.parametrize("update", [True, False])
-def test_sparse_gradients(update):
+@pytest.mark.parametrize("tied", [True, False])
+def test_sparse_gradients(tied, update):
     table = nn.Embedding(9, 3, sparse=True).double()
+    mixed = table.weight.sin().sum() if tied else 1
     h = table(torch.tensor([1, 4, 1]))
-    losses = [h.square().sum(), h.exp().sum()]
+    losses = [(mixed * h).square().sum(), (h * table(torch.tensor(2))).exp().sum()]
     expected = plain_norms(losses, [table.weight])
     gradnorm = sl.GradNorm(table)
     gradnorm.backward(losses, update=update)

@@ -47,6 +47,7 @@ def compare(alpha: float, scale: float) -> Plot:
         accuracy.plot(run.steps, [100 * share for share in run.accuracy], color=colour, label=label)
         error.semilogy(run.steps, run.error, color=colour)
     accuracy.set_ylim(0, 100)
+    error.set_ylim(5e-4, 1)
     titles = "Weight", "Weight × gradient norm", "Test digits right (%)", "Test redrawing error"
     for ax, title in zip(plot.axes, titles, strict=True):
         ax.set_title(title, fontsize=10)
