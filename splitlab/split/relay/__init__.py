@@ -1,0 +1,1 @@
+"""Forward on one device, backward and the update on another."""
