@@ -9,12 +9,13 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from ..core.autocast import without_autocast
 from ..core.state import check_stamp, stamp
 from ..core.text import listing
 from .balance import Balance, checked_number, positive_by_name
 from .heads import Head, backward_by_head
 from .history import Record
-from .norms import backward_once, no_autocast
+from .norms import backward_once
 from .tally import Tally
 from .tasks import Losses, Name, Shared, by_name, checked_loss, is_list, tensors_of, trainable
 from .window import Window, names_on_all_ranks, ranks
@@ -122,7 +123,7 @@ class GradNorm:
 
         # A loss of exactly zero is what a mask with no labels gives, and no rate can be measured against it.
         values = [None if loss is None else loss.item() or None for loss in losses]
-        with torch.no_grad(), no_autocast(shared[0].device):
+        with torch.no_grad(), without_autocast():
             if tally.keep:
                 self._window = self._window or Window()
                 self._window.add(values, factors, tally, shared)

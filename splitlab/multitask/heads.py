@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 
+from ..core.autocast import without_autocast
 from ..core.boundary import Boundary, continue_backward, grad_sources
 from ..core.errors import SplitlabError
-from ..core.internals.freeing import make_safe_to_free
 from ..core.internals.modules import gradient_hooks
 from ..core.internals.replay import Grads, checkpoint_holders
 from ..core.walk import walk
 from .carrier import Carrier
-from .norms import check_reached, no_autocast, seed_for
+from .norms import check_reached, seed_for
 from .routes import SHARED, edge_of
 from .shares import Share, dense, put
 from .tally import Tally
@@ -50,7 +50,7 @@ def backward_by_head(
         if (loss := head(cut.value)) is None:
             return None
         _check_apart(names[task], loss, trunk)
-        with no_autocast(loss.device), torch.no_grad():
+        with without_autocast(), torch.no_grad():
             _backward_head(loss, factors[task], list(carrier.ends), tally, task)
             for index, grad in enumerate(cut.take_grads()):
                 if grad is not None:
@@ -62,13 +62,13 @@ def backward_by_head(
     for task, head in enumerate(heads):
         losses.append(None if head is None else run(task, head))
         if at_once:
-            with no_autocast(sources[0].device), torch.no_grad():
+            with without_autocast(), torch.no_grad():
                 for node in routes.owners:
                     carrier.carry(node)
 
     for index, total in totals.items():
         carrier.ledger.note(edges[index], dense(total))
-    with no_autocast(sources[0].device), carrier.following():
+    with without_autocast(), carrier.following():
         continue_backward([sources[index] for index in totals], [dense(total) for total in totals.values()])
     carrier.check()
     check_reached(names, [task for task, loss in enumerate(losses) if loss is not None], tally)
@@ -93,7 +93,6 @@ def _backward_head(loss: Tensor, factor: float, ends: list[Node], tally: Tally, 
 def _check_apart(name: Name, loss: Tensor, trunk: set[Node]) -> None:
     """Of the trunk's graph, a head may share the parameters and autocast's copies of them."""
     nodes = walk([loss.grad_fn], stop=trunk.__contains__)
-    make_safe_to_free(nodes)
     for node in trunk.intersection(nodes):
         source: Any = node.next_functions[0][0] if node.name() == "ToCopyBackward0" else node
         if not hasattr(source, "variable"):

@@ -1,6 +1,5 @@
 """Each task's gradient norm, and the backward pass that finds them all."""
 
-import contextlib
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -100,9 +99,3 @@ def check_reached(names: Sequence[Name], tasks: Sequence[int], tally: Tally) -> 
     for task in tasks:
         if task not in tally.reached:
             raise no_path(names[task])
-
-
-def no_autocast(device: torch.device) -> contextlib.AbstractContextManager[Any]:
-    """Autocast is for forward: in backward it would round the gradients."""
-    on = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
-    return torch.autocast(device.type, enabled=False) if on else contextlib.nullcontext()

@@ -5,7 +5,6 @@ from collections.abc import Collection, Iterable
 from torch import Tensor
 from torch.autograd.graph import Node, get_gradient_edge
 
-from ..core.internals.freeing import make_safe_to_free
 from ..core.internals.replay import reentrant_checkpoints
 from ..core.walk import walk
 
@@ -29,7 +28,6 @@ class Routes:
     def __init__(self, roots: Iterable[tuple[Node, int]], ends: Collection[Node]) -> None:
         roots = list(roots)
         self.nodes = walk(node for node, _ in roots)
-        make_safe_to_free(self.nodes)
         self.reentrant = reentrant_checkpoints(self.nodes)
         stops = {*ends, *self.reentrant}
 

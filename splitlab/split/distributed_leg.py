@@ -13,10 +13,10 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
 
+from ..core.autocast import without_autocast
 from ..core.boundary import Boundary, continue_backward, grad_sources
 from ..core.nest import map_tensors
 from .distributed_parcels import size_of, unwrap, wrap
-from .engine.ambient import without_autocast
 from .engine.losses import Grads
 
 _TOKEN = 4  # The bytes of one number, which stands for the model's input or output.

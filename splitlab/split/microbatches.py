@@ -7,10 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..core.autocast import without_autocast
 from ..core.errors import SplitlabError
 from ..core.nest import map_tensors, tensors_in
 from ..core.text import listing
-from .engine.ambient import read_streams, without_autocast, write_streams
+from .engine.ambient import read_streams, write_streams
 from .engine.losses import join
 
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...core.autocast import without_autocast
 from ...core.boundary import Boundary
 from ...core.nest import map_tensors, tensors_in, with_tensors
 from ...core.walk import walk
-from .ambient import without_autocast
 
 Loss = Callable[[Any, Any], Tensor]
 Grads = list[Tensor | None]

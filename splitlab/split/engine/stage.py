@@ -6,8 +6,8 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
+from ...core.autocast import without_autocast
 from ...core.boundary import Boundary, continue_backward, grad_sources
-from .ambient import without_autocast
 from .deferred import WORTH_DEFERRING, Deferred
 from .losses import Grads
 from .weights import Weights

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ...core.autocast import without_autocast
 from ...core.errors import SplitlabError
 from ...core.internals.tensors import version_of
-from .ambient import without_autocast
 from .optimizing import MakeOptimizer, MakeScheduler, Optimizing
 
 
