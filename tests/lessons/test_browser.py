@@ -88,18 +88,18 @@ def test_a_lesson_shows_its_pictures_untrusted_then_runs_and_answers_its_control
         lesson.theme("dark")
         lesson.run_all()
         assert lesson.notebook.locator("[data-mime-type='application/vnd.jupyter.stderr']").count() == expected_errors
-        for widget in lesson.notebook.locator(".jp-OutputArea-output:has(.jupyter-widgets)").all():
-            pictures = move_every_control(lesson, widget)
-            assert len(pictures) > 1 or name == "04_two_devices"
-            lesson.screenshot("widget-dark", widget)
+        widgets = lesson.notebook.locator(".jp-OutputArea-output:has(.jupyter-widgets)")
+        expect(widgets).to_have_count(0 if name == "00_start_here" else 1)
         if name == "04_two_devices":
-            drive_the_dashboard(lab, lesson)
+            drive_the_dashboard(lab, lesson, widgets)
+        elif name != "00_start_here":
+            assert len(move_every_control(lesson, widgets)) > 1
+            lesson.screenshot("widget-dark", widgets)
         assert not workers(lab)
         lesson.theme("light")
 
 
-def drive_the_dashboard(lab, lesson):
-    widget = lesson.notebook.locator(".jp-OutputArea-output:has(button:text('Start'))")
+def drive_the_dashboard(lab, lesson, widget):
     start, stop = (widget.get_by_role("button", name=label) for label in ("Start", "Stop"))
 
     def see_the_curve_move():

@@ -16,7 +16,7 @@ def short_runs(monkeypatch):
 
 def test_the_widget_redraws_at_both_ends_and_leaves_the_random_stream_alone(short_runs):
     stream = torch.get_rng_state()
-    explorer = lesson.explore()
+    explorer = lesson.explorer()
     pictures = {explorer.image.value}
     for name, value in ("scale", 0.01), ("scale", 100_000), ("alpha", 3), ("scale", 1), ("alpha", 0):
         explorer.controls[name].value = value

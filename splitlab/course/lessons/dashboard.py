@@ -25,6 +25,7 @@ from .two_devices import draw_losses, typical
 
 STEPS, BATCH = 1000, 256
 _FRAME_SECONDS = 0.6
+_LINKS = {"unlimited": None, "1 Gbit/s": 1e9, "200 Mbit/s": 2e8, "50 Mbit/s": 5e7}
 
 
 class Settings(NamedTuple):
@@ -112,16 +113,13 @@ class Dashboard(Panel):
         self.worker: LocalWorker | None = None
         self.wanted = False
         self.run = Run()
-        links = {"unlimited": None, "1 Gbit/s": 1e9, "200 Mbit/s": 2e8, "50 Mbit/s": 5e7}
         narrow: dict[str, Any] = {"layout": {"width": "max-content"}}
         self.controls = [
             ipywidgets.Dropdown(options=[f"conv{n}" for n in range(1, 5)], index=1, description="cut after", **narrow),
             ipywidgets.IntSlider(1, min=1, max=8, description="micro-batches", continuous_update=False),
-            ipywidgets.Dropdown(options=list(links.items()), description="bandwidth", **narrow),
+            ipywidgets.Dropdown(options=list(_LINKS), description="bandwidth", **narrow),
             ipywidgets.IntSlider(0, max=50, step=5, description="latency, ms", continuous_update=False),
-            ipywidgets.Dropdown(
-                options=[("none", None), *((c, c) for c in CODECS)], description="compression", **narrow
-            ),
+            ipywidgets.Dropdown(options=["none", *CODECS], description="compression", **narrow),
         ]
         self.start = ipywidgets.Button(description="Start", icon="play", button_style="primary")
         self.stop = ipywidgets.Button(description="Stop", icon="stop", disabled=True)
@@ -132,6 +130,10 @@ class Dashboard(Panel):
         self.image = picture(self._trial())
         rows = row(self.start, self.stop, self.status), row(*self.controls[:2]), row(*self.controls[2:])
         super().__init__(ipywidgets.VBox([*rows, self.image]), self.image.value)
+
+    def _settings(self) -> Settings:
+        at, microbatches, link, latency, codec = (control.value for control in self.controls)
+        return Settings(at, microbatches, _LINKS[link], latency, codec if codec in CODECS else None)
 
     def _trial(self) -> bytes:
         run = Run()
@@ -157,7 +159,7 @@ class Dashboard(Panel):
         try:
             self.worker = await asyncio.to_thread(spawn, self.device)
             while self.wanted and len(run.losses) < STEPS:
-                run.step(self.worker, Settings(*(control.value for control in self.controls)))
+                run.step(self.worker, self._settings())
                 if time.monotonic() > next_frame:
                     self.image.value = run.draw().png()
                     self.status.value = "Training. Move the controls as it runs." if self.wanted else "Stopping…"

@@ -56,7 +56,7 @@ def compare(alpha: float, scale: float) -> Plot:
     return plot
 
 
-def explore() -> Explorer:
+def explorer() -> Explorer:
     scales = [(f"{scale:,g}", scale) for scale in (0.01, 0.1, 1, 10, 100, 1000, 10_000, 100_000)]
     return Explorer(
         compare,
