@@ -27,7 +27,7 @@ def checksum(tensor: Tensor) -> Any:
     if whole := len(raw) - len(raw) % _RUN:
         sums = raw[:whole].view(torch.int64).view(-1, _RUN // 8).sum(1)
         raw = torch.cat([sums.view(torch.uint8), raw[whole:]])
-    return zlib.crc32(raw.cpu().numpy().data)
+    return zlib.crc32(raw.cpu().numpy().data), tensor.stride()
 
 
 def fresh_copy(tensor: Tensor) -> Tensor:

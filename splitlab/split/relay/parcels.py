@@ -20,7 +20,7 @@ _MESSAGE = 1 << 22
 Block = tuple[int, list[tuple[Any, Tensor]]]
 """A size in bytes, and the parts of it that are used: where each lies, and its values."""
 Label = tuple[Any, ...] | None
-"""A block's number or a parameter's name, a place in it, and whether the tensor is a conjugate."""
+"""A block's number or a parameter's name, a place in it, whether it is conjugated, and a parameter's strides."""
 
 
 class Place(NamedTuple):
@@ -79,7 +79,8 @@ def wrap(tensors: Sequence[Tensor | None], parameters: Mapping[str, Tensor]) -> 
             continue
         place, memory = Place.of(tensor), memory_of(tensor)
         if home := next((name for name in weights.get(memory, ()) if _holds(parameters[name], place)), None):
-            labels[index] = home, place.counted_from(Place.of(parameters[home]).start), tensor.is_conj()
+            whole = Place.of(parameters[home])
+            labels[index] = home, place.counted_from(whole.start), tensor.is_conj(), whole.stride
         else:
             sharing[memory].append((index, tensor, place))
     for views in sharing.values():
@@ -91,7 +92,7 @@ def wrap(tensors: Sequence[Tensor | None], parameters: Mapping[str, Tensor]) -> 
 
 
 def _holds(parameter: Tensor, place: Place) -> bool:
-    """A parameter with gaps is laid out differently in the twin."""
+    """The twin doesn't have what lies in a parameter's gaps."""
     whole = Place.of(parameter)
     return whole.end - whole.start == parameter.nbytes and whole.start <= place.start and place.end <= whole.end
 
@@ -111,9 +112,12 @@ def unwrap(
     """The tensors that :func:`wrap` was given, each on its entry of ``devices``."""
     memories: dict[int, Tensor] = {}
 
-    def tensor(home: int | str, place: Any, conjugate: bool, device: torch.device) -> Tensor:
+    def tensor(device: torch.device, home: int | str, place: Any, conjugate: bool, stride: Any = None) -> Tensor:
         if isinstance(home, str):
-            view = Place(*place).within(parameters[home], Place.of(parameters[home]).start)
+            whole = parameters[home]
+            if whole.stride() != stride:  # One side has assigned to `.data`.
+                whole = whole.new_empty_strided(whole.shape, stride).copy_(whole.detach())
+            view = Place(*place).within(whole, Place.of(whole).start)
         elif place is None:
             view = blocks[home][1][0][1].to(device)
         else:
@@ -122,7 +126,7 @@ def unwrap(
             view = Place(*place).within(memories[home])
         return view.conj() if conjugate else view
 
-    return [None if label is None else tensor(*label, device) for label, device in zip(labels, devices, strict=True)]  # type: ignore[call-arg]
+    return [None if label is None else tensor(device, *label) for label, device in zip(labels, devices, strict=True)]
 
 
 def _memory(size: int, parts: list[tuple[Any, Tensor]], device: torch.device) -> Tensor:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...core.autocast import without_autocast
 from ...core.errors import SplitlabError
 from ...core.internals.modules import gradient_hooks
 from ...core.internals.precision import dtypes_of
@@ -15,7 +16,6 @@ from ...core.interrupts import Interrupts
 from ...core.nest import map_tensors
 from ...core.walk import walk
 from ...link.pickling import unpack
-from ..engine.ambient import without_autocast
 from ..engine.attributes import HookWatch, fingerprint
 from ..engine.hosted import HostedStage
 from ..engine.losses import Grads

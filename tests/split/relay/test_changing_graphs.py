@@ -290,6 +290,20 @@ def test_weights_that_are_clipped_through_data(worker, second, send):
     assert_same_state(model, plain.model)
 
 
+def test_an_optimizer_that_changes_the_layout_of_a_weight(worker):
+    class Turning(torch.optim.SGD):
+        def step(self):
+            super().step()
+            weight = self.param_groups[0]["params"][2]
+            weight.data = weight.data.T.contiguous().T
+
+    model = mlp()
+    plain = Plain(model, optimizer=Turning)
+    with relay_of(model, "cpu", worker, optimizer=Turning) as relay:
+        train_both(relay, plain)
+    assert_same_state(model, plain.model, 1e-6)
+
+
 def test_hooks_on_weights_come_change_and_go(devices):
     def rehook(model, step):
         if step in (2, 4):
