@@ -4,14 +4,16 @@ import dataclasses
 import json
 import math
 import sys
-from collections import Counter, OrderedDict
+from collections import Counter, OrderedDict, deque
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.distributions import Distribution
 
+from ..core.contents import raw_bytes
 from ..core.nest import children
 from .codecs import Lossy, compress, expand
 from .pickling import pack, sent_classes, unpack
@@ -40,10 +42,6 @@ def is_plain(value: Any) -> bool:
     if type(value) in _TAGS:
         return all(map(is_plain, value.items() if isinstance(value, dict) else value))
     return type(value) in _ATOMS or isinstance(value, Tensor | np.number | torch.dtype)
-
-
-def _raw(tensor: Tensor) -> memoryview:
-    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8).numpy().data
 
 
 class _Encoder:
@@ -96,7 +94,7 @@ class _Encoder:
             # Kernels are chosen by memory layout, so a transposed or channels-last tensor must arrive as one.
             order = sorted(range(data.dim()), key=data.stride, reverse=True)
             data = data.permute(order)
-        self.buffers.append(_raw(data.contiguous().cpu().resolve_conj().resolve_neg()))
+        self.buffers.append(raw_bytes(data.contiguous().cpu().resolve_conj().resolve_neg()))
         return [str(data.dtype), data.shape, order]
 
     def unusual(self, value: Any) -> Any:
@@ -104,6 +102,8 @@ class _Encoder:
             return self.encode(value.item())
         if isinstance(value, np.ndarray):
             return ["array", self.encode(torch.from_numpy(value.copy()))]
+        if type(value) is deque:
+            return ["deque", self.encode(list(value)), value.maxlen]
         if isinstance(value, slice):
             return ["slice", *map(self.encode, (value.start, value.stop, value.step))]
         if isinstance(value, complex):
@@ -157,7 +157,7 @@ class _Decoder:
         content = self.take(math.prod(map(int, shape)) * _DTYPES[dtype].itemsize)
         tensor = torch.empty(shape, dtype=_DTYPES[dtype], device="cpu")
         if content:
-            _raw(tensor)[:] = content
+            raw_bytes(tensor)[:] = content
         return tensor if order is None else tensor.movedim(list(range(len(order))), order).detach()
 
     def coded(self, form: str, dtype: str, shape: list[int], *parts: Any) -> Tensor:
@@ -175,7 +175,7 @@ def _object(module: str, name: str, is_dict: bool, contents: list[Any] | dict[An
     kind: Any = sent_classes.get((module, name))
     if kind is None and module in sys.modules:
         found = vars(sys.modules[module]).get(name)
-        if isinstance(found, type) and (dataclasses.is_dataclass(found) or issubclass(found, tuple)):
+        if isinstance(found, type) and (dataclasses.is_dataclass(found) or issubclass(found, tuple | Distribution)):
             kind = None if hasattr(found, "__del__") else found
     if isinstance(contents, list):
         if kind is not None and hasattr(kind, "n_fields"):  # torch.return_types
@@ -196,6 +196,7 @@ _BUILDERS: dict[str, Any] = {
     "dtype": _DTYPES.__getitem__,
     "device": torch.device,
     "array": Tensor.numpy,
+    "deque": deque,
     "slice": slice,
     "complex": complex,
     "ellipsis": lambda: Ellipsis,

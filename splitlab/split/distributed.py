@@ -15,7 +15,7 @@ from .distributed_leg import Conveyor, Leg
 from .distributed_parcels import EMPTY_SIZE
 from .engine.losses import Grads, JoinedLoss, Loss
 from .engine.trainer import as_call
-from .microbatches import RowCheck, divide
+from .microbatches import RowCheck
 from .tracing.partition import Partition
 
 
@@ -166,9 +166,7 @@ class Pipeline:
     def _divide(self, x: Any, microbatches: int) -> list[Any]:
         if x is None and not (self._partition.chain and not self._holders):
             raise TypeError("the first rank needs the model's input, and got None.")
-        parts = divide(as_call(x), microbatches)
-        if len(parts) > 1:
-            self._rows.check(as_call(x))
+        parts = self._rows.divide(as_call(x), microbatches)
         for part in parts:
             self._partition.stages(*part)
         if shared := self._partition.whole.plan.shared_state:

@@ -1,27 +1,53 @@
 """Where a split model's loss is computed: beside the last stage if that is exact, and otherwise in this process."""
 
+import contextlib
 import functools
+import logging
 import time
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from ..core.errors import SplitlabError
+from ..core.internals.anatomy import birth, next_birth
 from ..core.nest import tensors_in
 from ..link.pickling import Packed, is_library_function, pack
-from .engine.handles import RemoteHandle
+from .engine.handles import Handle, RemoteHandle
+from .engine.ledger import Ledger
 from .engine.losses import Grads, JoinedLoss, Loss
 from .engine.placement import Placement
 from .engine.timeline import Span
+from .tracing.ghost import form_only, operation_name
 
 _pack_once = functools.lru_cache(pack)
+
+
+class _Refreshing(TorchFunctionMode):
+    """A loss that uses weights which a worker trains, in a penalty or a second call of the model, gets current ones."""
+
+    def __init__(self, ledger: Ledger, local: list[Handle]) -> None:
+        super().__init__()
+        self.ledger, self.local = ledger, local
+        self.fresh: set[str] = set()
+
+    def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        for tensor in tensors_in((args, kwargs)):
+            name = self.ledger.names.get(id(tensor), "")
+            if name in self.ledger.away and tensor is not form_only(operation_name(func), args):
+                if self.local and tensor.requires_grad and torch.is_grad_enabled():
+                    self.ledger.provide(self.local[-1], [tensor])  # From now on it is a tied weight.
+                elif name not in self.fresh:
+                    self.ledger.refresh([name])
+                    self.fresh.add(name)
+        return func(*args, **(kwargs or {}))
 
 
 class LossSite:
     def __init__(self, placement: Placement) -> None:
         self.placement = placement
-        self.stays = False
+        self.stays = self.read_weights = False
         self.modules = set(map(id, placement.model.modules()))
 
     def may_travel(self, y: Any) -> bool:
@@ -33,7 +59,9 @@ class LossSite:
         handle, packed = self.placement.handles[-1], self._pack(function)
         assert isinstance(handle, RemoteHandle)
         names = self.placement.ledger.names
-        if packed is None or any(isinstance(p, nn.Module) or p.requires_grad or id(p) in names for p in packed.outside):
+        if packed is None or any(
+            not isinstance(p, Tensor) or p.requires_grad or id(p) in names for p in packed.outside
+        ):
             self.stays = True
             return False
         if handle.is_news("loss", packed, {}):
@@ -44,22 +72,29 @@ class LossSite:
         if is_library_function(function):
             return _pack_once(function)
         try:
-            return pack(function, keep_out=lambda part: id(part) in self.modules)
+            return pack(function, keep_out=lambda part: id(part) in self.modules or isinstance(part, logging.Logger))
         except SplitlabError:
             return None
 
-    def take_here(self, function: Loss, outputs: list[Any], y: Any, scale: float) -> tuple[Tensor, list[Grads]]:
+    def take_here(
+        self, function: Loss, outputs: list[Any], y: Any, scale: float, since: int
+    ) -> tuple[Tensor, list[Grads]]:
+        """``since`` is the number of the first graph node that this pass made."""
         placement, start = self.placement, time.perf_counter()
         ledger = placement.ledger
         self.stays = True
         local = [handle for handle in placement.handles if handle not in placement.remotes]
         device = self._device(function, y)
-        loss = JoinedLoss(function, outputs, y, device)
-        away = [leaf for leaf in loss.other_leaves if ledger.names.get(id(leaf)) in ledger.away]
-        if away and local:
-            # A penalty on weights that a worker trains: from now on they are tied to up-to-date copies here.
-            ledger.provide(local[-1], away)
+        made_by_stages = range(since, next_birth())
+        watching = ledger.away and not is_library_function(function)
+        with _Refreshing(ledger, local) if watching else contextlib.nullcontext() as used:
             loss = JoinedLoss(function, outputs, y, device)
+        self.read_weights = bool(used and used.fresh)
+        if len(outputs) > 1 and any(birth(node) in made_by_stages for node in loss.nodes):
+            raise SplitlabError(
+                "the loss uses a tensor that a layer or a hook kept during forward, which would be that of the last "
+                "micro-batch only. Return it from the model, with a row for each sample, or use microbatches=1."
+            )
         grads = loss.backward(scale)
         if local:
             placement.timeline.spans.append(Span(local[-1].index, "loss", None, start, time.perf_counter()))

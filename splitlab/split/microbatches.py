@@ -8,7 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from ..core.autocast import without_autocast
+from ..core.contents import checksum
 from ..core.errors import SplitlabError
+from ..core.internals.modules import gradient_hooks
 from ..core.nest import map_tensors, tensors_in
 from ..core.text import listing
 from .engine.ambient import read_streams, write_streams
@@ -19,8 +21,8 @@ _WAY_OUT = "Use microbatches=1."
 
 
 def row_count(inputs: Any) -> int:
-    """The batch size: the first dimension of the first input that has more than one row."""
-    return next((len(tensor) for tensor in tensors_in(inputs) if tensor.dim() and len(tensor) != 1), 1)
+    """The batch size: the first dimension of the first input."""
+    return next((len(tensor) for tensor in tensors_in(inputs) if tensor.dim()), 1)
 
 
 def take_rows(inputs: Any, rows: Any) -> Any:
@@ -30,7 +32,7 @@ def take_rows(inputs: Any, rows: Any) -> Any:
     return map_tensors(take, inputs)
 
 
-def divide(inputs: Any, count: int) -> list[Any]:
+def _divide(inputs: Any, count: int) -> list[Any]:
     """Up to ``count`` parts, whose sizes differ by one row at most."""
     size = row_count(inputs) if count > 1 else 1
     count = min(count, size)
@@ -44,7 +46,7 @@ class RowCheck:
 
     def __init__(self, model: nn.Module, allow_batchnorm: bool) -> None:
         self.model, self.allow_batchnorm = model, allow_batchnorm
-        self.passed: set[Any] = set()
+        self.divisible: dict[Any, bool] = {}
 
     def refuse_batchnorm(self) -> None:
         names = [name for name, module in self.model.named_modules() if _uses_batch_statistics(module)]
@@ -55,35 +57,50 @@ class RowCheck:
                 "ask for that with batchnorm='per_microbatch'."
             )
 
-    def check(self, inputs: Any) -> None:
+    def divide(self, inputs: Any, count: int) -> list[Any]:
+        """The micro-batches. A batch that the model can't take in parts stays whole, which is exact."""
+        parts = _divide(inputs, count)
+        return parts if len(parts) == 1 or self._check(inputs) else [inputs]
+
+    def _check(self, inputs: Any) -> bool:
+        if any(map(gradient_hooks, self.model.parameters())):
+            raise SplitlabError(f"a parameter's gradient hook would see each micro-batch's gradient alone. {_WAY_OUT}")
         size = row_count(inputs)
         layout = tuple(tensor.shape[:1] == (size,) for tensor in tensors_in(inputs))
         modes = tuple((id(module), module.training) for module in self.model.modules())
-        if (key := (layout, tuple(inputs[1]), modes)) in self.passed:
-            return
+        if (key := (layout, tuple(inputs[1]), modes)) in self.divisible:
+            return self.divisible[key]
         self.refuse_batchnorm()
         streams = read_streams()
         devices = {tensor.device for tensor in self.model.parameters() if tensor.is_cuda}
         try:
             with torch.random.fork_rng(devices), torch.no_grad(), without_autocast():
-                conclusive = self._try(take_rows(inputs, torch.linspace(0, size - 1, min(size, 4)).long()), devices)
+                verdict = self._try(take_rows(inputs, torch.linspace(0, size - 1, min(size, 4)).long()), devices)
         finally:
             write_streams(streams)
-        if conclusive:
-            self.passed = {*list(self.passed)[:15], key}
+        if verdict is not None:
+            self.divisible = {**dict(list(self.divisible.items())[-15:]), key: verdict}
+        return verdict is not False
 
-    def _try(self, inputs: Any, gpus: set[torch.device]) -> bool:
-        """False if the rows were all alike, so that mixing them wouldn't show."""
+    def _try(self, inputs: Any, gpus: set[torch.device]) -> bool | None:
+        """Whether the model takes part of a batch. None if the rows were all alike, so that mixing wouldn't show."""
         first = next(self.model.parameters(), torch.empty(0))
         inputs = map_tensors(lambda tensor: tensor.to(first.device), inputs)
-        # A copy has its own buffers and counters. It shares the weights, and loses the graph of any tensor attribute.
-        memo: dict[int, Any] = {id(weight): weight.to(first.device) for weight in self.model.parameters()}
+        # The copy shares the trainable weights, but not those that are all zero: a closed gate would hide mixing.
+        memo: dict[int, Any] = {
+            id(weight): weight.to(first.device) if weight.any() else nn.Parameter(torch.full_like(weight, 0.1))
+            for weight in self.model.parameters()
+            if weight.requires_grad
+        }
         for module in self.model.modules():
             memo |= {id(t): t.detach().clone() for t in tensors_in(vars(module)) if not t.is_leaf}
         twin = copy.deepcopy(self.model, memo).to(first.device)
         for module in filter(_uses_batch_statistics, twin.modules()):
             module.forward = Tensor.clone  # type: ignore[method-assign]
-        before = {name: buffer.clone() for name, buffer in twin.named_buffers()}
+        for weight in twin.parameters():
+            if not weight.requires_grad and weight.is_floating_point():
+                weight.mul_(1.01)  # A moving average starts equal to what it follows, where an update wouldn't show.
+        before = _checksums(twin)
 
         def run(rows: Any) -> Any:
             write_streams(streams)
@@ -96,9 +113,12 @@ class RowCheck:
             return {gpu: torch.cuda.get_rng_state(gpu).tolist() for gpu in gpus}
 
         streams, gpu_start, size = read_streams(), gpu_streams(), row_count(inputs)
-        whole = tensors_in(run(slice(None)))
+        try:
+            whole = tensors_in(run(slice(None)))
+        except Exception:  # An input only looks batched, as a square mask does when the sizes happen to agree.
+            return False
         random = (read_streams(), gpu_streams()) != (streams, gpu_start)
-        if changed := [name for name, now in twin.named_buffers() if name in before and not now.equal(before[name])]:
+        if changed := [name for name, now in _checksums(twin).items() if before.get(name, now) != now]:
             raise SplitlabError(
                 f"forward updates {listing(changed, 3)}, which would happen once for each micro-batch. {_WAY_OUT}"
             )
@@ -109,8 +129,8 @@ class RowCheck:
             )
         try:
             parts = tensors_in(join([run(slice(0, size // 2)), run(slice(size // 2, None))]))
-        except Exception as error:
-            raise SplitlabError(f"the model fails on part of a batch ({error}). {_WAY_OUT}") from error
+        except Exception:
+            return False
         agree = [part.shape for part in parts] == [tensor.shape for tensor in whole]
         if agree and random:
             # Dropout draws other masks for other shapes. So keep the shape, and change all rows but the first.
@@ -123,7 +143,11 @@ class RowCheck:
                 "a row of this model's output depends on the other rows of the batch, or the batch isn't the first "
                 f"dimension of its inputs and outputs, so micro-batches would change the result. {_WAY_OUT}"
             )
-        return any(not tensor[:1].expand_as(tensor).equal(tensor) for tensor in whole)
+        return any(not tensor[:1].expand_as(tensor).equal(tensor) for tensor in whole) or None
+
+
+def _checksums(model: nn.Module) -> dict[str, Any]:
+    return {name: checksum(tensor) for name, tensor in (*model.named_parameters(), *model.named_buffers())}
 
 
 def _uses_batch_statistics(module: nn.Module) -> bool:

@@ -4,6 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
+from ..core.internals.anatomy import next_birth
 from ..link.codecs import Lossy
 from .engine.handles import Handle, Outcome, RemoteHandle
 from .engine.losses import Grads, Loss
@@ -82,7 +83,7 @@ class Pass:
             return outcome
 
         unfinished: list[Outcome] = []
-        outputs_stay = travels
+        outputs_stay, since = travels, next_birth()
         outcomes = flow(handles, self.inputs, forward)
         later = [backward(last, part, None) for part in range(1, final + 1) if travels]
         outputs = [outcome.result() for outcome in outcomes]
@@ -91,7 +92,7 @@ class Pass:
         else:
             if outputs_stay:
                 outputs = self.post(last, ("outputs",)).result()
-            loss, grads = site.take_here(function, outputs, y, scale)
+            loss, grads = site.take_here(function, outputs, y, scale, since)
             ends = flow(handles[::-1], [Outcome.of(part) for part in grads], backward)
         found = [outcome.result() for outcome in ends]
         for outcome in unfinished:

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import warnings
 import weakref
 from dataclasses import dataclass
 from typing import Any, Self
@@ -50,6 +51,12 @@ def place(
         )
     if optimizer is not None or scheduler is not None:
         check_factories(optimizer, scheduler)
+    elif any(parameter.requires_grad for parameter in module.parameters()):
+        warnings.warn(
+            "this module is placed with no optimizer, so it won't train: an optimizer in this process can't reach it. "
+            "Pass optimizer=, or freeze it with requires_grad_(False).",
+            stacklevel=2,
+        )
     check_codec(compress)
     worker.connection.check()
     placement = Placement(
@@ -100,7 +107,7 @@ class Placed(Owner, nn.Module):
         if results:
             # This stands for the weights: it gives the output a graph, and shows whether a pass wants their gradients.
             weights = torch.empty(0, requires_grad=True).clone()
-            call = _Call(self, handle, key, results, weights.grad_fn, ending)
+            call = _Call(self, handle, key, results, weights.grad_fn, ending, lease)
             attached = dict(
                 zip(map(id, results), OnWorker.apply(call, lease, weights, *grad_sources((args, kwargs))), strict=True)
             )
@@ -136,20 +143,14 @@ class Placed(Owner, nn.Module):
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
         """The module's own, up to date, so a model that holds this saves as if it held the module."""
-        self._catch_up()
         return self._placement.model.state_dict(*args, **kwargs)
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *details: Any) -> None:
         *_, missing, unexpected, _ = details
-        self._catch_up()
         ours = {key.removeprefix(prefix): value for key, value in state.items() if key.startswith(prefix)}
         result = self._placement.model.load_state_dict(ours, strict=False)
         missing += [prefix + key for key in result.missing_keys]
         unexpected += [prefix + key for key in result.unexpected_keys]
-
-    def _catch_up(self) -> None:
-        if not self._placement.ended:
-            self.sync()
 
     def extra_repr(self) -> str:
         return f"{type(self._placement.model).__name__} on {self._placement.places[0]}"
@@ -168,6 +169,7 @@ class _Call:
     results: list[Tensor]
     weights: Any
     ending: Any
+    lease: Tensor  # Held here as well as saved, since a checkpoint throws away what is saved.
 
 
 class OnWorker(torch.autograd.Function):

@@ -16,7 +16,7 @@ from .engine.pipeline import flow
 from .engine.placement import Placement
 from .engine.trainer import Trainer, resolve_places
 from .loss_site import LossSite
-from .microbatches import RowCheck, divide
+from .microbatches import RowCheck
 from .passes import Pass
 from .tracing.partition import Partition
 
@@ -82,15 +82,15 @@ class Split(Trainer):
 
     def _backward(self, args: tuple[Any, ...], kwargs: dict[str, Any], y: Any, scale: float) -> Tensor:
         kwargs = self._training_defaults | kwargs
-        parts = divide((args, kwargs), self.microbatches)
-        if len(parts) > 1:
-            self._rows.check((args, kwargs))
+        parts = self._rows.divide((args, kwargs), self.microbatches)
         run = Pass(self._placement, self._partition, parts)
         with run, self._placement.attempt():
             loss, grads = run.backward(self._site, self.loss, y, scale)
             # The inputs may come from a graph of the user's own.
             sources = [source for part in parts for source in grad_sources(part)]
             continue_backward(sources, [grad for part in grads for grad in part])
+        if self._site.read_weights:  # A second call of the model may have moved running statistics.
+            self._placement.ledger.send_edits(thorough=True)
         return loss
 
     def _forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

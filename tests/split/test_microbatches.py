@@ -128,11 +128,65 @@ def test_weight_gradients_that_are_computed_last_are_the_same(worker, kind):
     model = nn.Sequential(nn.Linear(4, width), nn.Tanh(), middle, nn.Linear(width, 8), Apply(halve_the_gradient))
     model.to(dtype := torch.float32 if kind == "autocast" else torch.float64)
     plain, x = Plain(model, lambda out, _: out.square().mean()), torch.randn(96, 64, 4, dtype=dtype)
-    for each in (model, plain.model):
-        each[3].weight.register_hook(torch.triu)
     with split_of(model, "cpu", worker, loss=plain.loss, microbatches=3) as split:
         with torch.autocast("cpu", enabled=kind == "autocast"):
             split.backward(x)
             plain.backward(x, None)
         split.sync()
         assert_same_grads(model, plain.model, 2e-3 if kind == "autocast" else 1e-12)
+
+
+class Keeps(nn.Linear):
+    def forward(self, x):
+        self.penalty = (h := super().forward(x)).square().sum()
+        return h
+
+
+class Gated(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gate = nn.Parameter(torch.zeros(()))
+
+    def forward(self, x):
+        return x + self.gate * x.mean(0)
+
+
+class Averaging(nn.Linear):
+    def forward(self, x):
+        self.follower.data.lerp_(self.weight.data, 0.5)
+        return x
+
+
+def test_what_would_happen_once_for_each_microbatch_is_refused():
+    keeps, hooked, averaging = Keeps(8, 8), nn.Linear(8, 8), Averaging(8, 8)
+    hooked.weight.register_hook(lambda grad: grad.clamp(-0.01, 0.01))
+    averaging.follower = nn.Parameter(averaging.weight.detach().clone(), requires_grad=False)
+    for layer, words in {
+        keeps: "kept during",
+        hooked: "gradient hook",
+        averaging: "3.follower",
+        Gated(): "other rows",
+    }.items():
+        split = split_of(mlp(layer), "cpu", "cpu", loss=lambda out, _: out.sum() + keeps.penalty, microbatches=2)
+        with split, pytest.raises(sl.SplitlabError, match=words):
+            split.step(*batch())
+
+
+def test_a_square_mask_is_not_taken_for_a_batch():
+    class Masked(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.a, self.b = nn.Linear(5, 5), nn.Linear(5, 3)
+
+        def forward(self, x, mask):
+            return self.b(self.a(x) @ mask)
+
+    model, mask = Masked(), torch.rand(5, 5)
+    plain = Plain(model)
+    with split_of(model, "cpu", "cpu", at="a", microbatches=2) as split:
+        for rows in (8, 5, 1, 5):
+            x, y = torch.randn(rows, 5), torch.randint(3, (rows,))
+            split.step((x, mask), y)
+            plain.loss(plain.model(x, mask), y).backward()
+            plain.update()
+    assert_same_state(model, plain.model, 1e-6)

@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 
 import splitlab as sl
 from tests.architectures import gpt2
@@ -84,7 +85,7 @@ def test_keyword_inputs_structured_outputs_and_in_place_operations(worker):
 
     module = Structured(4, 3)
     plain = copy.deepcopy(module)
-    with sl.place(module, worker) as remote:
+    with sl.place(module, worker, sgd) as remote:
         torch.testing.assert_close(run(remote), run(plain), rtol=0, atol=0)
         remote.sync()
         assert_same_grads(module, plain)
@@ -93,7 +94,7 @@ def test_keyword_inputs_structured_outputs_and_in_place_operations(worker):
 def test_retain_graph_and_autograd_grad_mean_what_they_usually_do(worker):
     module, x = mlp(), torch.randn(4, 6, requires_grad=True)
     plain = copy.deepcopy(module)
-    with sl.place(module, worker) as remote:
+    with sl.place(module, worker, sgd) as remote:
         found = []
         for each in (remote, plain):
             loss = each(x).square().sum()
@@ -107,8 +108,30 @@ def test_retain_graph_and_autograd_grad_mean_what_they_usually_do(worker):
         assert_same_grads(module, plain)
         with pytest.raises(sl.SplitlabError, match="create_graph"):
             torch.autograd.grad(remote(x).sum(), x, create_graph=True)
-        with pytest.raises(sl.SplitlabError, match="no optimizer"):
-            remote.update()
+
+
+def test_a_module_with_no_optimizer_says_that_it_will_not_train(worker):
+    with pytest.warns(UserWarning, match="won't train"):
+        remote = sl.place(mlp(), worker)
+    with remote, pytest.raises(sl.SplitlabError, match="no optimizer"):
+        remote.update()
+
+
+def test_it_works_under_a_checkpoint(worker):
+    module, x = mlp(), torch.randn(4, 6, requires_grad=True)
+    plain = copy.deepcopy(module)
+    plain(x).sum().backward()
+    with sl.place(module, worker, sgd) as remote:
+        checkpoint(remote, x, use_reentrant=False).sum().backward()
+        remote.sync()
+        assert_same_grads(module, plain)
+
+
+def test_hooks_that_transformers_adds_on_the_worker_leave_the_users_model_working(worker):
+    model, ids = gpt2().eval().requires_grad_(False), torch.randint(100, (2, 5))
+    with sl.place(model, worker) as remote:
+        found = remote(ids, output_hidden_states=True).hidden_states
+    torch.testing.assert_close(found, model(ids, output_hidden_states=True).hidden_states)
 
 
 def count_graphs():
@@ -116,7 +139,7 @@ def count_graphs():
 
 
 def test_dropping_an_output_frees_its_graph_on_the_worker(worker):
-    with sl.place(mlp(), worker) as remote:
+    with sl.place(mlp(), worker, sgd) as remote:
         outputs = [remote(batch()[0]) for _ in range(3)]
         with torch.no_grad():
             assert not remote(batch()[0]).requires_grad
@@ -158,7 +181,7 @@ def test_training_resumes_with_its_optimizer(worker):
 def test_a_transformers_model_gives_its_hidden_states(worker):
     model, ids = gpt2().eval(), torch.randint(100, (2, 5))
     expected = model(ids, output_hidden_states=True)  # This also leaves transformers' own hooks on the model.
-    with sl.place(model, worker) as remote:
+    with sl.place(model, worker, sgd) as remote:
         found = remote(ids, output_hidden_states=True)
     assert type(found) is type(expected)
     torch.testing.assert_close(found.hidden_states, expected.hidden_states, rtol=0, atol=0)

@@ -1,7 +1,11 @@
 """A worker has copies of the user's objects. Whatever changes on one side acts as in one process, or is refused."""
 
+import collections
+import dataclasses
+import random
 import threading
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -208,3 +212,119 @@ def test_a_replaced_layer_is_refused_and_nothing_is_lost(worker):
         with pytest.raises(sl.SplitlabError, match="were replaced"):
             split.step(*batch())
     assert_same_state(model[:4], plain.model[:4])
+
+
+@dataclasses.dataclass
+class Tally:
+    count: int = 0
+
+
+class Stateful(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.generator, self.rng, self.python = torch.Generator(), np.random.default_rng(0), random.Random(0)
+        self.queue, self.nested, self.tally = collections.deque(maxlen=3), {"seen": []}, Tally()
+        self.average = nn.Parameter(torch.zeros(8), requires_grad=False)
+
+    def forward(self, x):
+        if self.training:
+            self.queue.append(self.rng.random() + self.python.random())
+            self.nested["seen"].append(len(x))
+            self.tally.count += 1
+            self.average.data.lerp_(x.detach().mean(0), 0.5)
+            x = x + torch.randn(x.shape, generator=self.generator)
+        return x * sum(self.queue) / (len(self.nested["seen"]) + self.tally.count) - self.average
+
+
+def test_generators_queues_records_and_moving_averages_survive_a_change_of_mode(worker):
+    model = mlp(Stateful())
+    plain, queue = Plain(model), model[3].queue
+    with split_of(model, "cpu", worker) as split:
+        for _ in range(3):
+            train_both(split, plain, 2)
+            split.eval()(batch()[0])
+            split.train()
+    assert_same_state(model, plain.model)
+    assert model[3].queue is queue and queue == plain.model[3].queue and model[3].tally == Tally(6)
+
+
+def test_state_that_cannot_come_back_is_refused(worker):
+    class Grows(nn.Linear):
+        def forward(self, x):
+            self.weight = nn.Parameter(self.weight.detach() * 2)
+            return x
+
+    class Hides(nn.Module):
+        def forward(self, x):
+            return x * next(self.counter)
+
+    hides = Hides()
+    hides.counter = iter(range(100))
+    for layer, words in ((Grows(8, 8), "replaces a parameter"), (hides, r"range_iterator in '3\.counter'")):
+        with split_of(mlp(layer), "cpu", worker) as split, pytest.raises(sl.SplitlabError, match=words):
+            split.step(*batch())
+
+
+def test_a_loss_that_calls_the_model_without_a_gradient_sees_current_weights(worker):
+    def distilling(model):
+        def loss(out, y):
+            with torch.no_grad():
+                target = model(other).softmax(1)
+            return F.cross_entropy(out, y) + F.cross_entropy(out, target)
+
+        return loss
+
+    model, other = mlp(nn.BatchNorm1d(8)), batch()[0]
+    plain = Plain(model)
+    plain.loss = distilling(plain.model)
+    with split_of(model, "cpu", worker, loss=distilling(model), snapshot_share=0) as split:
+        train_both(split, plain, 5)
+    assert_same_state(model, plain.model)
+
+
+def test_edits_through_data_are_passed_on_after_sync_and_refused_before(worker):
+    def clip(model):
+        for parameter in model.parameters():
+            parameter.data.clamp_(-0.1, 0.1)
+
+    model = mlp()
+    plain = Plain(model)
+    with split_of(model, "cpu", worker, snapshot_share=0) as split:
+        for _ in range(3):
+            train_both(split, plain, 1)
+            split.sync()
+            clip(model)
+            clip(plain.model)
+        train_both(split, plain, 1)
+        model[2].weight.data.mul_(2)
+        with pytest.raises(sl.SplitlabError, match="changed here"):
+            split.sync()
+    assert_same_state(model, plain.model)
+
+
+def test_a_buffer_that_the_worker_never_changes_can_be_set_at_any_time(worker):
+    model = mlp(Gain())
+    del model[3].mask
+    model[3].register_buffer("mask", torch.ones(8))
+    plain = Plain(model)
+    with split_of(model, "cpu", worker, snapshot_share=0) as split:
+        for value in (0.5, 2.0):
+            train_both(split, plain, 1)
+            for each in (model, plain.model):
+                each[3].mask.fill_(value)
+        train_both(split, plain, 1)
+    assert_same_state(model, plain.model)
+
+
+def test_a_buffer_can_still_be_resized(worker):
+    class Observer(nn.Module):
+        def forward(self, x):
+            self.seen.resize_(len(self.seen) + 100).fill_(1)
+            return x
+
+    model = mlp(Observer())
+    model[3].register_buffer("seen", torch.zeros(1))
+    with split_of(model, "cpu", worker) as split:
+        split.step(*batch())
+    model(batch()[0])
+    assert len(model[3].seen) == 201

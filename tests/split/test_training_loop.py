@@ -1,7 +1,9 @@
 """What a real training loop does besides stepping."""
 
+import copy
 import functools
 import io
+import pickle
 from pathlib import Path
 
 import pytest
@@ -163,3 +165,27 @@ def test_a_state_of_another_optimizer_is_refused():
         split.load_state_dict(first.state_dict())
         with pytest.raises(ValueError, match="of SGD, doesn't fit this Adam"):
             split.step(*batch())
+
+
+def test_the_models_own_state_dict_saves_and_loads_current_weights(worker):
+    model = mlp()
+    plain = Plain(model)
+    with split_of(model, "cpu", worker, snapshot_share=0) as split:
+        train_both(split, plain)
+        best = copy.deepcopy(model.state_dict())
+        split.step(*batch())
+        model.load_state_dict(best)
+    assert_same_state(model, plain.model)
+    assert b"splitlab" not in pickle.dumps(model)
+
+
+def test_clearing_only_the_gradients_here_is_refused(worker):
+    model = mlp()
+    plain = Plain(model)
+    with split_of(model, "cpu", worker) as split:
+        split.backward(*batch())
+        model.zero_grad()
+        with pytest.raises(RuntimeError, match="this Split's zero_grad"):
+            split.step(*batch())
+        split.zero_grad()
+        train_both(split, plain)

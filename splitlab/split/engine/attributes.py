@@ -1,35 +1,59 @@
 """Python state that a forward pass changes on a worker, which the user's own modules have to follow."""
 
-import copy
+import random
+import weakref
+from collections import deque
 from collections.abc import Collection
 from operator import is_
 from typing import Any
 
+import numpy as np
+import torch
 from torch import Tensor, nn
 
+from ...core.contents import mark
 from ...core.errors import SplitlabError
-from ...core.internals.modules import BOOKKEEPING, buffer_table, module_hooks
-from ...core.internals.tensors import version_of
+from ...core.internals.modules import BOOKKEEPING, buffer_table, module_hooks, parameter_tables
+from ...core.nest import children
 from ...link.pickling import pack
-from ...link.wire import is_plain
 
-Change = tuple[int, str, Any]
-"""A module's position in ``stage.modules()``, an attribute and its new value."""
+Change = tuple[int, str, str, Any]
+"""A module's position in ``stage.modules()``, an attribute, how it changed, and its new value or state."""
+
+_ATOMS = (type(None), bool, int, float, str, torch.dtype, torch.device)
+_GENERATORS: dict[type, tuple[Any, Any]] = {
+    torch.Generator: (torch.Generator.get_state, torch.Generator.set_state),
+    random.Random: (random.Random.getstate, random.Random.setstate),
+    np.random.RandomState: (lambda rng: rng.get_state(), lambda rng, state: rng.set_state(state)),
+    np.random.Generator: (
+        lambda rng: rng.bit_generator.state,
+        lambda rng, state: setattr(rng.bit_generator, "state", state),
+    ),
+}
 
 
-def fingerprint(value: Any) -> Any:
-    """Equal before and after a call that changed nothing that ``value`` can reach, modules aside."""
-    code, outside = pack(value, keep_out=lambda part: isinstance(part, nn.Module) and part is not value)
-    kept = [part for part in outside if isinstance(part, Tensor) and not isinstance(part, nn.Parameter)]
-    return code, [id(part) for part in outside], list(map(version_of, kept))
+def fingerprint(value: Any, held: Collection[int] = ()) -> Any:
+    """Equal before and after a call that changed nothing that ``value`` can reach, modules and weights aside."""
+
+    def keep_out(part: Any) -> bool:
+        return isinstance(part, nn.Module | torch.Generator | weakref.ref) and part is not value
+
+    def state(part: Any) -> Any:
+        if isinstance(part, torch.Generator):
+            return part.get_state().numpy().tobytes()
+        return mark(part) if type(part) is Tensor and id(part) not in held else None
+
+    code, outside = pack(value, keep_out)
+    return code, [(id(part), state(part)) for part in outside]
 
 
 class AttributeWatch:
-    """Notices a counter that goes up, a hidden state that is kept, or a buffer that is assigned anew."""
+    """Notices a counter that goes up, a hidden state that is kept, a queue that fills or a generator that draws."""
 
     def __init__(self, stage: nn.Module, held: Collection[int]) -> None:
-        self.modules = list(stage.modules())
+        self.names, self.modules = zip(*stage.named_modules(), strict=True)
         self.held = held
+        self.structure = [(i, t, dict(t)) for i, module in enumerate(self.modules) for t in parameter_tables(module)]
         self._note()
 
     def _note(self) -> None:
@@ -39,33 +63,86 @@ class AttributeWatch:
             for table in (vars(module), buffer_table(module))
             if table
         ]
-        own = [(i, key, value) for i, _, table in self.tables for key, value in table.items() if key not in BOOKKEEPING]
-        self.containers = [(i, key, value, copy.copy(value)) for i, key, value in own if type(value) in (list, dict)]
-        self.tensors = [
-            (index, key, value, version_of(value))
-            for index, key, value in own
-            if isinstance(value, Tensor) and id(value) not in self.held
-        ]
+        self.hook_count = sum(len(module_hooks(module)) for module in self.modules)
+        mutable = {
+            id(value): (index, key, value)
+            for index, _, table in self.tables
+            for key, value in table.items()
+            if key not in BOOKKEEPING and key.isidentifier() and id(value) not in self.held and _can_change(value)
+        }
+        fingerprint(list(mutable.values()))  # The first pickling of a class leaves a note on it.
+        self.mutable = [(*place, fingerprint(place[2], self.held)) for place in mutable.values()]
 
     def changes(self) -> list[Change]:
-        found = [
-            (index, key, value)
+        for index, table, before in self.structure:
+            if not _same(table, before):
+                raise SplitlabError(
+                    f"forward adds or replaces a parameter or a layer of {self.names[index] or 'the model'!r}, which "
+                    "would stay on the worker. Create it in __init__, and change it in place."
+                )
+        found: list[Change] = [
+            (index, key, "set", value)
             for index, table, before in self.tables
             if not _same(table, before)
             for key, value in table.items()
             if key not in BOOKKEEPING and (key not in before or before[key] is not value)
         ]
-        found += [(index, key, value) for index, key, value, before in self.containers if not _same(value, before)]
-        found += [(index, key, value) for index, key, value, version in self.tensors if version_of(value) != version]
+        replaced = {(index, key) for index, key, *_ in found}
+        for index, key, value, before in self.mutable:
+            if (index, key) not in replaced and fingerprint(value, self.held) != before:
+                found.append((index, key, *self._inside(index, key, value)))
         if found:
+            hooks = self.hook_count
             self._note()
-        return [change for change in found if is_plain(change[2])]
+            if hooks != self.hook_count:
+                # transformers adds hooks on first use, and sets a flag to say so. The user's model has no such hooks.
+                found = [change for change in found if change[3] is not True]
+        return found
+
+    def _inside(self, index: int, key: str, value: Any) -> tuple[str, Any]:
+        if type(value) in _GENERATORS:
+            return "generator", _GENERATORS[type(value)][0](value)
+        if isinstance(value, Tensor | np.ndarray):
+            return "set", value
+        contents = dict(children(value)) if not isinstance(value, list | deque | set | tuple) else list(value)
+        if _is_data(contents) and (contents or isinstance(value, list | deque | set | dict)):
+            return ("set", value) if isinstance(value, tuple) else ("contents", contents)
+        raise SplitlabError(
+            f"forward changes the {type(value).__name__} in {f'{self.names[index]}.{key}'.lstrip('.')!r}, which can't "
+            "be brought back from a worker. Keep that state as tensors or plain values, or keep that layer here."
+        )
 
 
-def _same(now: Any, before: Any) -> bool:
-    if isinstance(now, dict):
-        now, before = now.values(), before.values()
-    return len(now) == len(before) and all(map(is_, now, before))
+def follow(module: nn.Module, key: str, how: str, value: Any) -> None:
+    """Make a change that a worker reported. An object that was changed in place stays the same object."""
+    if key.startswith("__"):
+        return
+    if how == "set":
+        setattr(module, key, value)
+    elif how == "generator":
+        _GENERATORS[type(target := getattr(module, key))][1](target, value)
+    elif isinstance(target := getattr(module, key), list | deque | set | dict):
+        target.clear()
+        (target.update if isinstance(target, set | dict) else target.extend)(value)
+    else:
+        for name, item in value.items():
+            object.__setattr__(target, name, item)
+
+
+def _can_change(value: Any) -> bool:
+    if type(value) is tuple:
+        return any(map(_can_change, value))
+    return not isinstance(value, _ATOMS) and not callable(value)
+
+
+def _is_data(value: Any) -> bool:
+    if type(value) in (list, tuple, set, deque) or isinstance(value, dict):
+        return all(map(_is_data, value.items() if isinstance(value, dict) else value))
+    return isinstance(value, (*_ATOMS, Tensor, np.ndarray, np.generic))
+
+
+def _same(now: dict[str, Any], before: dict[str, Any]) -> bool:
+    return len(now) == len(before) and all(map(is_, now.values(), before.values()))
 
 
 class HookWatch:

@@ -6,12 +6,13 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
+from ...core.contents import mark
 from ...core.internals.modules import gradient_hooks
-from ...core.internals.tensors import version_of
 from ...core.nest import tensors_in
 from ...link.client import Worker
 from ...link.pickling import Packed, pack
 from .ambient import Streams, differing, read_modes, read_streams, write_streams
+from .attributes import Change, follow
 from .hosted import HostedStage
 from .stage import Call, Stage
 from .timeline import KINDS, Span, Timeline
@@ -138,15 +139,14 @@ class RemoteHandle(Handle):
 
     def is_news(self, slot: str, packed: Packed, names: dict[int, str]) -> bool:
         """Whether ``packed`` differs from what the worker has in ``slot``. It is then taken as sent."""
-        tensors = [(id(t), t.requires_grad, id(t) in names or version_of(t)) for t in packed.outside]
+        tensors = [(id(t), t.requires_grad, id(t) in names or mark(t)) for t in packed.outside]
         if slot in self._sent and self._sent[slot][0] == (packed.code, tensors):
             return False
         self._sent[slot] = (packed.code, tensors), packed  # Holding the tensors keeps their ids from being reused.
         return True
 
-    def _follow(self, modules: list[nn.Module], changes: list[tuple[int, str, Any]]) -> None:
+    def _follow(self, modules: list[nn.Module], changes: list[Change]) -> None:
         self._sent.pop("module", None)  # The user may set an attribute back to the value that was last sent.
-        for index, key, value in changes:
-            if not key.startswith("__"):
-                setattr(modules[index], key, value)
-                self.strangers += [tensor for tensor in tensors_in(value) if tensor.requires_grad]
+        for index, key, how, value in changes:
+            follow(modules[index], key, how, value)
+            self.strangers += [tensor for tensor in tensors_in(value) if tensor.requires_grad]

@@ -102,10 +102,11 @@ class HostedStage(Stage):
 
     def loss(self, target: Any, scale: float) -> Tensor | None:
         """The loss of all micro-batches. None if the function changes Python state, and so has to run at home."""
-        outputs = self.outputs()
+        outputs, streams = self.outputs(), read_streams() if self.function_was else {}
         joined = JoinedLoss(self.function, outputs, target, self.device) if len(outputs) > 1 else None
         loss = joined.value if joined else evaluate(self.function, outputs[0], map_tensors(self._arrive, target))
         if self.function_was and fingerprint(self.function) != self.function_was:
+            write_streams(streams)
             return None
         if joined:
             self.from_loss = dict(zip(self.graphs, joined.backward(scale), strict=True))

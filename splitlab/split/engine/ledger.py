@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from ...core.contents import checksum
 from ...core.errors import SplitlabError
 from ...core.internals.modules import buffer_table, parameter_tables
 from ...core.internals.tensors import version_of
@@ -39,6 +40,8 @@ class Ledger:
         """What only workers hold, so that the user's tensor may be out of date."""
         self.outdated = False
         self._versions: dict[str, int] = {}
+        self._sums: dict[str, Any] = {}
+        self._turn = 0
         self._note_structure()
 
     def _note_structure(self) -> None:
@@ -64,10 +67,7 @@ class Ledger:
         }
         if not missing:
             return
-        for name in missing.keys() & self.away.keys() if self.outdated else ():
-            overwrite(
-                self.tensors[name], self.holders[name][0].post(("read", [name]), account=SNAPSHOTS).result()[name]
-            )
+        self.refresh(missing.keys() & self.away.keys())
         parameters = {name: tensor for name, tensor in missing.items() if name in self.parameters}
         buffers = {name: tensor for name, tensor in missing.items() if name not in parameters}
         handle.post(("hold", parameters, buffers), account=SNAPSHOTS).result()
@@ -86,6 +86,14 @@ class Ledger:
                     holder.order(("watch", [name]))
         self.mark_current(missing)
 
+    def refresh(self, names: Iterable[str]) -> None:
+        """Bring these of the user's tensors up to date."""
+        for name in names if self.outdated else ():
+            overwrite(
+                self.tensors[name], self.holders[name][0].post(("read", [name]), account=SNAPSHOTS).result()[name]
+            )
+            self.mark_current([name])
+
     def owned(self, handle: Handle) -> list[str]:
         return [name for name in self.tensors if name in handle.held and self.holders[name][0] is handle]
 
@@ -93,6 +101,8 @@ class Ledger:
         for name in names:
             if any(isinstance(holder, RemoteHandle) for holder in self.holders[name]):
                 self._versions[name] = version_of(self.tensors[name])
+            if name in self.away:
+                self._sums[name] = checksum(self.tensors[name])
 
     def sum_tied_grads(self) -> None:
         for (owner, copy), names in self.copies.items():
@@ -118,10 +128,23 @@ class Ledger:
             )
         self._note_structure()
 
-    def send_edits(self) -> list[str]:
-        """Pass on what the user changed in place. Returns the edits that can't be: they began from outdated values."""
+    def send_edits(self, thorough: bool = False) -> list[str]:
+        """Pass on what the user changed in place. Returns the edits that can't be: they began from outdated values.
+
+        Finding an edit through ``.data`` means reading the tensor. Between two steps, one tensor is read, in turn.
+        """
+        self._turn += 1
+        read = list(self.away)
+        if read and self.outdated and not thorough:
+            read = [read[self._turn % len(read)]]
         edited = [name for name, version in self._versions.items() if version_of(self.tensors[name]) != version]
-        doomed = [name for name in edited if self.outdated and name in self.away]
+        edited += [name for name in read if checksum(self.tensors[name]) != self._sums[name]]
+        doomed = [
+            name
+            for name in dict.fromkeys(edited)
+            if self.outdated and name in self.away
+            if self.holders[name][0].post(("checksums", [name])).result() != [self._sums[name]]
+        ]
         for name in set(edited) - set(doomed):
             for holder in self.holders[name]:
                 if isinstance(holder, RemoteHandle):

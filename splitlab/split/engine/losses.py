@@ -22,7 +22,14 @@ def join(outputs: list[Any]) -> Any:
 
 
 def evaluate(function: Loss, output: Any, target: Any) -> Tensor:
-    loss = function(output, target)
+    try:
+        loss = function(output, target)
+    except RuntimeError as error:
+        if "allow_unused" in str(error):
+            error.add_note(
+                "The loss's graph starts at the model's output, so it can't differentiate through the model."
+            )
+        raise
     if not isinstance(loss, Tensor) or loss.numel() != 1:
         what = f"a tensor of shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else f"a {type(loss).__name__}"
         raise ValueError(f"the loss returned {what}. It must return a tensor of one number, such as a mean or a sum.")
@@ -44,7 +51,8 @@ class JoinedLoss:
         joined = join([boundary.value for boundary in self.boundaries])
         self.value = evaluate(function, joined, map_tensors(lambda tensor: tensor.to(device), target))
         ours = {id(leaf) for boundary in self.boundaries for leaf in boundary.leaves}
-        leaves = (getattr(node, "variable", None) for node in walk([self.value.grad_fn]))
+        self.nodes = walk([self.value.grad_fn])
+        leaves = (getattr(node, "variable", None) for node in self.nodes)
         self.other_leaves = [leaf for leaf in leaves if leaf is not None and id(leaf) not in ours]
         """What it depends on besides the outputs, such as the weights in a penalty."""
 

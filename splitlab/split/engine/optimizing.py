@@ -74,7 +74,8 @@ class Optimizing:
             "groups": self.groups,
             "settings": [{k: v for k, v in group.items() if k not in _MEMBERS} for group in saved["param_groups"]],
             "state": {names[index]: state for index, state in saved["state"].items()},
-            "scheduler": self.scheduler.state_dict() if self.scheduler else None,
+            # A function can't be stored, and the new scheduler has its own.
+            "scheduler": self.scheduler and {k: v for k, v in self.scheduler.state_dict().items() if not callable(v)},
         }
 
     def load(self, stages: list[dict[str, Any]]) -> None:

@@ -60,6 +60,7 @@ class Placement:
         self._snapshot_due = 0.0
         self._attempts = itertools.count()
         self._proven = False
+        self._graded: list[Tensor] = []
 
     @contextlib.contextmanager
     def guard(self) -> Iterator[None]:
@@ -168,6 +169,7 @@ class Placement:
     def attempt(self) -> Iterator[None]:
         """A forward and backward pass that adds its gradients to the earlier ones, or leaves no trace."""
         attempt, ledger = next(self._attempts), self.ledger
+        self.check_grads()
         self.new_timeline()
         buffers = [(table, dict(table)) for table in ledger.buffer_tables]
         self.ledger.clear_shown_grads()
@@ -185,6 +187,20 @@ class Placement:
         if self.has_grads:
             self.tell("keep")
         self.has_grads = True
+        here = (
+            tensor
+            for handle in self.handles
+            if handle not in self.remotes
+            for tensor in handle.stage.parameters.values()
+        )
+        self._graded = [tensor for tensor in here if tensor.grad is not None] if self.remotes else []
+
+    def check_grads(self) -> None:
+        if self.has_grads and self._graded and all(tensor.grad is None for tensor in self._graded):
+            raise SplitlabError(
+                "the gradients in this process were cleared, as by model.zero_grad(), but a worker still has its own. "
+                f"Call this {self.kind}'s zero_grad(), which clears both."
+            )
 
     def new_timeline(self) -> None:
         labels = [f"worker ({p.device})" if isinstance(p, Worker) else f"here ({p})" for p in self.places]
@@ -258,7 +274,7 @@ class Placement:
             )
         self.confirm()
         start = time.perf_counter()
-        doomed = self.ledger.send_edits()
+        doomed = self.ledger.send_edits(thorough=True)
         if grads and self.has_grads:
             self.ledger.sum_tied_grads()
         stages = self.ledger.fetch(doomed, grads and self.has_grads)

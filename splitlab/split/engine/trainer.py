@@ -1,7 +1,7 @@
 """The training loop's methods, which Split and Relay share."""
 
-import contextlib
 import sys
+import warnings
 import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
@@ -37,6 +37,14 @@ def resolve_places(devices: Sequence[Any], count: int, why: str) -> list[Place]:
     return [device if isinstance(device, Worker) else resolve_device(device) for device in devices]
 
 
+def _catch_up(model: nn.Module, *_: Any) -> None:
+    """Saving the model would store a worker's layers as they once were, and loading it would miss them."""
+    for owner in list(_open):
+        placement = owner._placement
+        if placement.model is model and placement.ledger.outdated and placement.remotes and not placement.ended:
+            owner.sync()
+
+
 class Owner:
     """Holds a placement, and brings the trained weights home however it ends."""
 
@@ -53,6 +61,8 @@ class Owner:
         self._placement = placement
         self._workers = list({place: None for place in placement.places if isinstance(place, Worker)})
         self._traffic_before = sum((worker.traffic for worker in self._workers), Traffic())
+        model = placement.model
+        self._hooks = model.register_state_dict_pre_hook(_catch_up), model.register_load_state_dict_pre_hook(_catch_up)
         _open.add(self)
         for worker in self._workers:
             worker.tenants.add(self)
@@ -94,6 +104,8 @@ class Owner:
     def close(self) -> None:
         """Put the trained weights and buffers into the user's model, and free the stages. Workers stay up."""
         _open.discard(self)
+        for hook in self._hooks:
+            hook.remove()
         self._placement.close()
 
     def __enter__(self) -> Self:
@@ -105,8 +117,10 @@ class Owner:
     def __del__(self) -> None:
         # The garbage collector can run this in the middle of a send, which holds the lock.
         if "_workers" in vars(self) and not sys.is_finalizing() and all(w.connection.idle for w in self._workers):
-            with contextlib.suppress(SplitlabError):
+            try:
                 self.close()
+            except SplitlabError as error:
+                warnings.warn(f"a {self._placement.kind} was dropped without being closed, and {error}", stacklevel=1)
 
 
 class Trainer(Owner):
@@ -140,6 +154,7 @@ class Trainer(Owner):
                 raise SplitlabError(
                     "there are no gradients to apply. Call backward(x, y) first, or step(x, y) for both."
                 )
+            self._placement.check_grads()
             self._placement.update(self.auto_schedule)
 
     def zero_grad(self) -> None:

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from ...core.autocast import without_autocast
+from ...core.contents import checksum
 from ...core.errors import SplitlabError
-from ...core.internals.tensors import version_of
 from .optimizing import MakeOptimizer, MakeScheduler, Optimizing
 
 
@@ -23,15 +23,17 @@ class Weights:
         self._earlier_grads: list[tuple[Tensor, Tensor]] = []
         self._earlier_buffers: list[tuple[Tensor, Tensor]] = []
         self._constants: dict[str, Tensor] = {}
-        self._versions: dict[str, int] = {}
+        self._untrained: dict[str, Any] = {}
+        """The checksum of each parameter from another process that has had no update yet."""
 
     def tensor(self, name: str) -> Tensor:
         return self.parameters[name] if name in self.parameters else self.buffers[name]
 
     def hold(self, parameters: dict[str, Tensor], buffers: dict[str, Tensor]) -> None:
         for name, tensor in parameters.items():
-            self.parameters[name] = tensor if isinstance(tensor, nn.Parameter) else nn.Parameter(tensor, False)
-            self._versions[name] = version_of(tensor)
+            if not isinstance(tensor, nn.Parameter):
+                tensor, self._untrained[name] = nn.Parameter(tensor, False), checksum(tensor)
+            self.parameters[name] = tensor
         self.buffers |= buffers
         for tensor in map(self.tensor, parameters | buffers):
             if tensor.device != self.device:
@@ -93,9 +95,8 @@ class Weights:
         nn.utils.clip_grads_with_norm_(self.parameters.values(), max_norm, total)
 
     def update(self, schedule: bool) -> None:
-        for name, parameter in self.parameters.items():
-            if parameter.grad is not None:
-                self._versions[name] = -1  # A fused optimizer doesn't advance the version counter.
+        for name in self.grads(list(self._untrained), take=False):
+            del self._untrained[name]
         if self.optimizing:
             with without_autocast():
                 self.optimizing.step(schedule)
@@ -113,11 +114,17 @@ class Weights:
 
     def trained(self, names: list[str]) -> dict[str, Tensor]:
         """Those of ``names`` that may have changed since they came here. A frozen layer never travels back."""
-        return self.read([n for n in names if n in self.buffers or self._versions[n] != version_of(self.tensor(n))])
+        return self.read(
+            [n for n in names if n not in self._untrained or self._untrained[n] != checksum(self.tensor(n))]
+        )
+
+    def checksums(self, names: list[str]) -> list[Any]:
+        return [checksum(self.tensor(name)) for name in names]
 
     def write(self, values: dict[str, Tensor]) -> None:
         for name, value in values.items():
             overwrite(self.tensor(name), value)
+            self._untrained.pop(name, None)
         self.watch([name for name in values if name in self._constants])
 
     def optimizer_state(self) -> dict[str, Any] | None:
