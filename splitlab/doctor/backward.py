@@ -45,6 +45,8 @@ def _prepare(
     for output in outputs:
         node = output.grad_fn
         taint = merged(taint, graph.stamps[node].taint if node else lineage.history(output)[1])
+        if node is None:
+            lineage.numbers_return()
         if node is None and output.requires_grad:
             graph.leaves[lineage.leaves.of(output)] = output
     only = kwargs.get("inputs")
@@ -88,7 +90,7 @@ def _conclude(recorder: "Recorder", backward: Backward, result: Any) -> None:
     managed = site.origin is Origin.SPLITLAB
     if backward.accumulates:
         _measure(backward, managed)
-        recorder.step_is_open, lineage.escaped = True, {}
+        recorder.step_is_open, lineage.escaped, lineage.logged = True, {}, {}
     elif not managed:
         taint = {lineage.cut(site, "gradient", "autograd.grad"): mask_of(backward.graph.leaves)}
         for grad in operands(result.values() if isinstance(result, dict) else result):
@@ -100,7 +102,7 @@ def _conclude(recorder: "Recorder", backward: Backward, result: Any) -> None:
 def _measure(backward: Backward, managed: bool) -> None:
     grads: dict[Leaf, Any] = {}
     for leaf, tensor in backward.graph.leaves.items():
-        if not leaf.changed:
+        if not (leaf.changed or (leaf.holder and leaf.holder.steps)):
             leaf.version = leaf.version if leaf.backwards else version_of(tensor)
             leaf.changed = version_of(tensor) != leaf.version
         leaf.backwards, leaf.last = leaf.backwards + 1, backward.site

@@ -9,6 +9,7 @@ import traceback
 from collections.abc import Iterator
 
 from .report import Report
+from .session import diagnose
 
 
 def main(argv: list[str]) -> int:
@@ -30,36 +31,33 @@ def main(argv: list[str]) -> int:
     if options.script.endswith(".ipynb"):
         parser.error(f"{options.script!r} is a notebook. In it, run `%load_ext splitlab` and put %%diagnose on a cell.")
     with _stdout_to_stderr() if options.json else contextlib.nullcontext():
-        report, failed = _run(os.path.abspath(options.script), argv[ours:])
+        report = _run(os.path.abspath(options.script), argv[ours:])
     text = report.to_json() if options.json else f"\n{report}"
     encoding = sys.stdout.encoding or "utf-8"
     print(text.encode(encoding, "backslashreplace").decode(encoding))
-    return 1 if report.findings else 2 if failed else 0
+    return 1 if report.findings else 2 if report.raised else 0
 
 
-def _run(script: str, args: list[str]) -> tuple[Report, bool]:
-    from .session import diagnose
-
-    before, failed = (sys.argv, sys.path[:]), True
+def _run(script: str, args: list[str]) -> Report:
+    before = sys.argv, sys.path[:]
     sys.argv = [script, *args]
     sys.path.insert(0, os.path.dirname(os.path.realpath(script)))
-    with diagnose() as report:
-        try:
+    try:
+        with diagnose() as report:
             runpy.run_path(script, run_name="__main__")
-        except SystemExit as stop:
-            failed = stop.code not in (None, 0)
-            if failed and not isinstance(stop.code, int):
-                print(stop.code, file=sys.stderr)
-        except (Exception, KeyboardInterrupt) as error:
-            inside = error.__traceback__
-            while inside and inside.tb_frame.f_globals.get("__name__") in (__name__, "runpy", "pkgutil"):
-                inside = inside.tb_next
-            traceback.print_exception(type(error), error, inside)
-        else:
-            failed = False
-        finally:
-            sys.argv, sys.path[:] = before
-    return report, failed
+    except SystemExit as stop:
+        if not isinstance(stop.code, int | None):
+            print(stop.code, file=sys.stderr)
+    except (Exception, KeyboardInterrupt) as error:
+        inside = error.__traceback__
+        while inside and inside.tb_frame.f_globals.get("__name__") in (__name__, "runpy", "pkgutil"):
+            inside = inside.tb_next
+        if report.findings:
+            error.__notes__.pop()  # The report follows anyway.
+        traceback.print_exception(type(error), error, inside)
+    finally:
+        sys.argv, sys.path[:] = before
+    return report
 
 
 @contextlib.contextmanager

@@ -11,7 +11,8 @@ from typing import NamedTuple
 from torch import Tensor, nn
 from torch.autograd.graph import Node
 
-from ..core.internals.observing import LeafNode, attach, next_node_number, node_number
+from ..core.internals.anatomy import birth, next_birth
+from ..core.internals.observing import LeafNode, attach
 from ..core.walk import walk
 from .facts import CLEAN, Cut, Graph, How, Leaf, Stamp, Step, Taint, merged
 from .identity import IdTable
@@ -78,12 +79,13 @@ class Lineage:
         self.leaves = Leaves()
         self.taints: IdTable[Taint] = IdTable()
         self.aliases: IdTable[Alias] = IdTable()
-        self.escaped: Taint = {}
+        self.escaped: Taint = {}  # What has become Python or NumPy numbers, and may have come back.
+        self.logged: Taint = {}  # What `.item()` has taken since numbers last came back.
         self.step = Step(0)
         self.time = 0
         self.key = f"splitlab.diagnose.{next(_recordings)}"
         self._cuts: dict[tuple[Site, str], Cut] = {}
-        self._first_node = next_node_number()
+        self._first_node = next_birth()
 
     def stamp_of(self, tensor: Tensor) -> Stamp | None:
         try:
@@ -101,6 +103,9 @@ class Lineage:
         if stamp is None or stamp.mask < 0:
             stamp = self.graph([node], whole=False).stamps[node]
         return stamp.mask, stamp.taint
+
+    def numbers_return(self) -> None:
+        self.escaped, self.logged = merged(self.escaped, self.logged), CLEAN
 
     def cut(self, site: Site, how: How, op: str) -> Cut:
         cut = self._cuts.get((site, how)) or self._cuts.setdefault((site, how), Cut(site, how, op))
@@ -155,7 +160,7 @@ class Lineage:
 
     def _infer(self, node: Node, user: Stamp | None) -> Stamp:
         """One call can make several nodes, and only the last has been stamped."""
-        if node_number(node) < self._first_node:
+        if birth(node) < self._first_node:
             stamp = Stamp(None, node.name(), None, 0, CLEAN, CLEAN)
         elif user is None:
             stamp = Stamp(None, node.name(), self.step, self.time, CLEAN, CLEAN)

@@ -7,7 +7,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from ..core.internals.observing import attach, base_of, in_function_forward
+from ..core.internals.anatomy import base_of
+from ..core.internals.observing import attach, in_function_forward
+from .attributes import overwrite
 from .facts import CLEAN, Cut, How, Leaf, Op, Stamp, Taint, Write, merged
 from .lineage import Alias
 from .sites import Origin, Site
@@ -75,10 +77,8 @@ def follow(
     if in_place or (kwargs and kwargs.get("inplace")):
         in_place, outputs = True, operands(args[:1]) or inputs[:1]
     else:
-        in_place, outputs = (
-            kwargs.get("out") is not None,
-            [result] if isinstance(result, Tensor) else operands((result,)),
-        )
+        in_place = kwargs.get("out") is not None
+        outputs = [result] if isinstance(result, Tensor) else operands((result,))
 
     recording = torch.is_grad_enabled()
     live, entered, taints = [], CLEAN, lineage.taints.values
@@ -91,7 +91,12 @@ def follow(
     if name in _ESCAPES:
         if live:
             entered = lineage.sever(lineage.cut(recorder.sites.here(), "number", name), live)
-        lineage.escaped = merged(lineage.escaped, entered)
+        if name == "item":
+            lineage.logged = merged(lineage.logged, entered)
+        else:
+            lineage.escaped = merged(lineage.escaped, entered)
+    elif lineage.logged and (not inputs or name == "Variable" or float in map(type, args)):
+        lineage.numbers_return()
     stamp = None
     for output in outputs:
         if recording and output.requires_grad and not output.is_leaf:
@@ -174,5 +179,5 @@ def _write(recorder: "Recorder", name: str, target: Tensor, sources: list[Tensor
     if base is not target and not base.requires_grad and (taint := lineage.taints.get(target)):
         lineage.taints.set(base, merged(lineage.taints.get(base) or {}, taint))
     if leaf:
-        recorder.overwrite(leaf, site, sources, copied=name == "copy")
+        overwrite(recorder, leaf, site, sources, copied=name == "copy")
     recorder.emit("write", Write(target, site, leaf, alias.untracked))

@@ -7,23 +7,25 @@ from types import FrameType
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ..core.internals.observing import PROFILER_OPS, SET_GRAD_ENABLED, UNSCALE, in_transform, never_compiled, unobserved
-from ..core.internals.tensors import version_of
+from .attributes import detaching, grad_read, property_set
 from .backward import run_backward
 from .census import take_census
-from .facts import ON_AN_ALIAS, Holder, Leaf, Step, Update
+from .facts import Holder, Leaf, Step, Update
 from .findings import Findings
 from .identity import IdTable
-from .lineage import Alias, Lineage, mask_of, union
+from .lineage import Lineage, mask_of
 from .operations import SHAPE_ONLY, follow
 from .rules import RULES
 from .rules.base import Rule
-from .sites import Origin, Site, Sites
+from .sites import Site, Sites
 
-_IGNORED = SHAPE_ONLY | {f"__{name}__" for name in SHAPE_ONLY} | {"share_memory_", "__setstate__", *PROFILER_OPS}
+_IGNORED = (
+    SHAPE_ONLY | {f"__{name}__" for name in SHAPE_ONLY} | {"share_memory_", "detach_", "__setstate__", *PROFILER_OPS}
+)
 _SPECIAL = _IGNORED | {"__get__", "__set__", "requires_grad_", SET_GRAD_ENABLED, UNSCALE}
 _BACKWARDS = (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
 _VALUES = frozenset({"data", "T", "mT", "H", "mH", "real", "imag"})
@@ -44,13 +46,13 @@ class Recorder(TorchFunctionMode):
         self.step_is_open = False  # Whether a backward has run since the last update.
         self.scales = False  # Whether a GradScaler is at work, which skips the steps that overflow.
         self._strangers = self._met = 0
-        self.rules = [rule(self) for rule in RULES]
+        rules = [rule(self) for rule in RULES]
         self.subscribers: dict[str, list[Rule]] = {}
-        for rule in self.rules:
+        for rule in rules:
             for name in rule.ops:
                 self.subscribers.setdefault(name, []).append(rule)
         self._listeners = {
-            event: [getattr(rule, event) for rule in self.rules if event in vars(type(rule))] for event in vars(Rule)
+            event: [getattr(rule, event) for rule in rules if event in vars(type(rule))] for event in vars(Rule)
         }
 
     @never_compiled
@@ -61,19 +63,21 @@ class Recorder(TorchFunctionMode):
         name = getattr(func, "__name__", "")
         if name in ("backward", "grad") and func in _BACKWARDS and not in_transform():
             return run_backward(self, func, args, kwargs)
+        if name == "detach_":
+            self.guard(detaching, self, *args)
         result = func(*args, **kwargs)
         if name not in _SPECIAL:
             self.guard(follow, self, name, args, kwargs, result, sys._getframe(1))
         elif name == "__get__":
             name = getattr(func.__self__, "__name__", "")
             if name == "grad":
-                self.guard(self._grad_read, args[0], result, sys._getframe(1).f_code.co_filename)
+                self.guard(grad_read, self, args[0], result, sys._getframe(1).f_code.co_filename)
             elif name in _VALUES:
                 self.guard(follow, self, name, args, kwargs, result)
         elif name == "__set__":
-            self.guard(self._property_set, getattr(func.__self__, "__name__", ""), *args)
+            self.guard(property_set, self, getattr(func.__self__, "__name__", ""), *args)
         elif name == "requires_grad_":
-            self.guard(self._property_set, "requires_grad", result, None)
+            self.guard(property_set, self, "requires_grad", result, None)
         elif name == SET_GRAD_ENABLED:
             self.guard(self.grad_switched, args[0])
         elif name == UNSCALE:
@@ -111,62 +115,13 @@ class Recorder(TorchFunctionMode):
         """Keep the outermost line that has gradients switched off."""
         self.grad_off = None if enabled else self.grad_off or self.sites.of_grad_switch()
 
-    def _grad_read(self, tensor: Tensor, grad: Tensor | None, reader: str) -> None:
-        lineage = self.lineage
-        leaf = lineage.leaves.get(tensor)
-        if leaf and grad is not None:
-            lineage.aliases.set(grad, Alias(leaf, is_grad=True))
-        if self.sites.origins[reader] is not Origin.TORCH:
-            if leaf and grad is not None:
-                leaf.inspected = True
-                lineage.taints.set(grad, {lineage.cut(self.sites.here(), "gradient", ".grad"): leaf.bit})
-            self.emit("read", tensor, leaf, grad is not None)
-
-    def _property_set(self, name: str, tensor: Tensor, value: Any) -> None:
-        leaf = self.lineage.leaves.get(tensor)
-        if leaf is None:
-            alias = self.lineage.aliases.get(tensor)
-            if name == "requires_grad" and value is False and alias and alias.leaf and not alias.is_grad:
-                self.emit("assigned", alias.leaf.tensor(), ON_AN_ALIAS, value)
-        elif name == "grad":
-            leaf.given |= value is not None
-            self.emit("cleared", leaf.bit, self.sites.here(), value is not None)
-        elif name == "data":
-            self.overwrite(leaf, self.sites.here(), [value], copied=False)
-        elif name == "requires_grad":
-            site = self.sites.here()
-            if leaf.frozen and tensor.requires_grad and site.origin is Origin.USER:
-                leaf.assigned = site, self.lineage.time + 1
-            leaf.frozen = None if tensor.requires_grad else site
-
-    def overwrite(self, leaf: Leaf, site: Site, sources: list[Tensor], copied: bool) -> None:
-        """A leaf has new values. If they come from its gradient, that is an update written by hand."""
-        tensor, lineage = leaf.tensor(), self.lineage
-        if tensor is None:
-            return
-        if computed := [source for source in sources if lineage.stamp_of(source)]:
-            lineage.taints.set(tensor, lineage.sever(lineage.cut(site, "assign", "copy"), computed))
-        values = gradients = 0
-        for mask, taint in map(lineage.history, sources):
-            values |= mask | union(hidden for cut, hidden in taint.items() if cut.how != "gradient")
-            gradients |= union(hidden for cut, hidden in taint.items() if cut.how == "gradient")
-        leaf.written, leaf.version = site, version_of(tensor)
-        leaf.copied |= copied and not leaf.backwards
-        leaf.follows |= bool(self.backwards and values & ~leaf.bit)
-        if site.origin is Origin.COMPILED:
-            self.blind(site)
-        if leaf.backwards and (leaf.follows or gradients or leaf.inspected or site.origin is not Origin.USER):
-            leaf.changed = True
-        if gradients & leaf.bit and leaf.holder is None:
-            self.update(Update(site, None, None, {leaf: tensor}, leaf.bit, 0 if tensor.grad is None else leaf.bit))
-
     def update(self, update: Update) -> None:
         self.emit("before_update", update)
         self.updates += update.holder is not None or self.step_is_open
         if self.step_is_open:
             self.emit("step_ended")
             self.lineage.step, self.step_is_open = Step(self.lineage.step.number + 1), False
-        self.lineage.escaped = {}
+        self.lineage.escaped = self.lineage.logged = {}
 
     def holder_of(self, optimizer: Any, site: Site | None = None) -> tuple[Holder, dict[Leaf, Tensor]]:
         """An optimizer's record, and the leaves that it holds now."""
@@ -188,27 +143,6 @@ class Recorder(TorchFunctionMode):
         self._strangers += 1
         if self._strangers <= 8 or self._strangers.bit_count() == 1:
             take_census(self)
-
-    def assigned(self, owner: nn.Module | nn.Parameter, name: str, value: Any) -> None:
-        """An attribute of a module or of a parameter has been set."""
-        if isinstance(owner, nn.Module):
-            if self.sites.layers.get(owner) is None:
-                self.sites.layers.set(owner, self.sites.here())
-            if isinstance(value, list | tuple | dict | nn.Module) or getattr(value, "requires_grad", False) is True:
-                site = self.sites.here()
-                (self.attributes.get(owner) or self.attributes.set(owner, {}))[name] = site
-                self._adopt(value, site)
-        self.emit("assigned", owner, name, value)
-
-    def _adopt(self, value: Any, site: Site) -> None:
-        self.lineage.time += 1
-        if isinstance(value, nn.Module | nn.Parameter):
-            for parameter in value.parameters() if isinstance(value, nn.Module) else [value]:
-                self.lineage.leaves.of(parameter).assigned = (site, self.lineage.time)
-        elif isinstance(value, Tensor | tuple):
-            for tensor in value if isinstance(value, tuple) else [value]:
-                if isinstance(tensor, Tensor) and (stamp := self.lineage.stamp_of(tensor)):
-                    stamp.stored = site
 
     def close(self) -> None:
         self.sites.top = None

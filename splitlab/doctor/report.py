@@ -59,23 +59,25 @@ class Finding:
 class Report:
     """What :func:`splitlab.diagnose` found. It is filled in when the block ends, also if it raises.
 
-    ``unseen`` lists the lines that it could not see into.
+    ``unseen`` lists the lines that it could not see into, and ``raised`` names the exception that ended the block.
     """
 
     findings: list[Finding] = field(default_factory=list)
     unseen: list[Place] = field(default_factory=list)
     backwards: int = 0
     updates: int = 0
+    raised: str | None = None
     finished: bool = False
 
     @property
     def summary(self) -> str:
         if not self.finished:
             return "Still watching: the findings come when the block ends."
-        if not self.findings and not self.backwards:
+        if not self.findings and not self.backwards and not self.raised:
             return "No findings, but no backward pass ran on this thread. Put the training loop inside the block."
         seen = f"{_count(self.backwards, 'backward pass', 'es')} and {_count(self.updates, 'update')}"
-        return f"{_count(len(self.findings), 'finding') if self.findings else 'No findings'} in {seen}."
+        end = f", up to the {self.raised}." if self.raised else "."
+        return f"{_count(len(self.findings), 'finding') if self.findings else 'No findings'} in {seen}{end}"
 
     def renamed(self, file: str, name: str) -> "Report":
         """A copy in which ``file`` goes by ``name``."""
@@ -99,7 +101,8 @@ class Report:
         for place in self.unseen:
             where = f"<b>Not seen: {html.escape(_where(place))}</b> {_code(place.source)}"
             cards.append(_card(GREY, f"{where}<br>{_prose(place.message)}"))
-        head = f"<div>{self.summary}</div>" if self.findings else _card(GREEN if self.backwards else GREY, self.summary)
+        summary, clean = html.escape(self.summary), self.backwards and not self.raised
+        head = f"<div>{summary}</div>" if self.findings else _card(GREEN if clean else GREY, summary)
         # The classes keep MathJax from reading dollar signs in source text as a formula.
         return f'<div class="tex2jax_ignore mathjax_ignore">{head}{"".join(cards)}</div>'
 

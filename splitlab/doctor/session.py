@@ -2,6 +2,7 @@
 
 import sys
 import threading
+from contextlib import ExitStack
 from types import TracebackType
 
 from ..core.errors import SplitlabError
@@ -38,22 +39,17 @@ class Diagnosis:
                 "diagnose is already watching this process. Use one of `with sl.diagnose()`, `%%diagnose` and "
                 "`splitlab diagnose` at a time: remove the inner one."
             )
-        try:
-            self._report, self._taps = Report(), Taps(Recorder(sys._getframe(1)))
-            self._taps.install()
-        except BaseException:
-            _watching.release()
-            raise
+        with ExitStack() as undo:
+            undo.callback(_watching.release)
+            self._report, self._recorder = Report(), Recorder(sys._getframe(1))
+            undo.enter_context(Taps(self._recorder)).install()
+            self._undo = undo.pop_all()
         return self._report
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
-        recorder, report = self._taps.recorder, self._report
-        try:
-            self._taps.close()
-            recorder.guard(recorder.emit, "finish", error)
-        finally:
-            del self._taps
-            _watching.release()
+        recorder, report = self._recorder, self._report
+        self._undo.close()
+        recorder.guard(recorder.emit, "finish", error if isinstance(error, Exception) else None)
         report.findings, report.unseen = recorder.findings.written_out(), list(recorder.findings.unseen.values())
         report.backwards, report.updates, report.finished = (
             sum(count for count, _ in recorder.backwards.values()),
@@ -61,5 +57,7 @@ class Diagnosis:
             True,
         )
         recorder.close()
-        if error is not None and report.findings:
-            error.add_note(f"\nsplitlab.diagnose: {report}")
+        if error is not None and not (isinstance(error, SystemExit) and error.code in (None, 0)):
+            report.raised = type(error).__name__
+            if report.findings:
+                error.add_note(f"\nsplitlab.diagnose: {report}")

@@ -17,6 +17,8 @@ from torch import Tensor, nn
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from ..core.internals.observing import lift, never_compiled, remove, scripted_as
+from .attributes import assigned
+from .census import take_census
 from .facts import Update
 from .lineage import mask_of
 from .operations import follow, operands
@@ -35,12 +37,13 @@ class Taps(ExitStack):
 
     def install(self) -> None:
         recorder = self.recorder
-        self._after(nn.Module, "__setattr__", lambda _, *args: recorder.assigned(*args))
+        self._after(nn.Module, "__setattr__", lambda _, *args: assigned(recorder, *args))
         self._swap(nn.Parameter, "__setattr__", self._parameter_setter())
         self._after(nn.Parameter, "__new__", self._parameter_made)
         self._after(type(torch.autograd.Variable), "__call__", self._variable_made)
         self._after(torch.inference_mode, "__enter__", lambda *_: recorder.grad_switched(torch.is_grad_enabled()))
         self._after(torch.inference_mode, "__exit__", lambda *_: recorder.grad_switched(torch.is_grad_enabled()))
+        self._around(Optimizer, "__init__", self._optimizer_made)
         self._around(Optimizer, "add_param_group", self._add_param_group)
         self._around(Optimizer, "zero_grad", self._zero_grad)
         # Attention layers leave their fused kernels, and so round differently, when they notice any mode.
@@ -90,7 +93,7 @@ class Taps(ExitStack):
         def setter(parameter: nn.Parameter, name: str, value: Any) -> None:
             original(parameter, name, value)
             if value is not None and self._watching():
-                self.recorder.guard(self.recorder.assigned, parameter, name, value)
+                self.recorder.guard(assigned, self.recorder, parameter, name, value)
 
         return setter
 
@@ -111,6 +114,15 @@ class Taps(ExitStack):
 
     def _variable_made(self, variable: Tensor, _: type, *args: Any) -> None:
         follow(self.recorder, "Variable", args, {}, variable)
+
+    def _optimizer_made(self, original: Any, *args: Any, **kwargs: Any) -> None:
+        try:
+            original(*args, **kwargs)
+        except ValueError as error:
+            if "empty parameter list" in str(error):
+                self.recorder.guard(take_census, self.recorder)
+                self.recorder.guard(self.recorder.emit, "refused", [])
+            raise
 
     def _add_param_group(self, original: Any, optimizer: Optimizer, param_group: Any) -> None:
         recorder = self.recorder

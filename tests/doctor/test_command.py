@@ -60,7 +60,8 @@ def test_a_script_is_decoded_as_python_decodes_it(content, tmp_path, capsys):
 def test_a_script_that_fails_for_another_reason_gives_status_two(source, shown, tmp_path, capsys):
     (tmp_path / "train.py").write_text(source)
     assert diagnose(tmp_path / "train.py") == 2
-    err = capsys.readouterr().err
+    out, err = capsys.readouterr()
+    assert "up to the" in out
     assert shown in err and "runpy" not in err
 
 

@@ -295,3 +295,24 @@ def test_attention_can_be_scripted_inside_the_block():
     with sl.diagnose():
         scripted = torch.jit.script(layer)
     torch.testing.assert_close(scripted(x), layer(x))
+
+
+def test_a_debuggers_tracing_is_left_in_place_and_the_growth_is_still_found():
+    def debugger(*_):
+        return None
+
+    kept, before = [], sys.gettrace()
+
+    def loss_of(model):
+        loss = model(torch.randn(6, 4)).sum()
+        kept.append(loss)
+        return loss
+
+    sys.settrace(debugger)
+    try:
+        with sl.diagnose() as report:
+            train(mlp(), loss_of, steps=5)
+        assert sys.gettrace() is debugger
+    finally:
+        sys.settrace(before)
+    assert [(finding.kind, finding.source[:6]) for finding in report.findings] == [("growing-graph", "loss =")]

@@ -25,7 +25,6 @@ _chance = random.Random(0).random
 unobserved = torch._C.DisableTorchFunction
 LeafNode: type = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
 _READABLE = {torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.complex64, torch.complex128}
-next_node_number = torch.autograd._get_sequence_nr
 
 
 def attach(node: Node, key: str, note: object) -> None:
@@ -40,18 +39,9 @@ def attach(node: Node, key: str, note: object) -> None:
         metadata[_KEY] = _Later(node.next_functions)
 
 
-def node_number(node: Node) -> int:
-    """Nodes are numbered as their thread makes them."""
-    return node._sequence_nr()
-
-
 def function_of(node: Node) -> Any:
     """The ``autograd.Function`` subclass behind ``node``, or ``None`` for a built-in operation."""
     return getattr(node, "_forward_cls", None)
-
-
-def base_of(tensor: Tensor) -> Tensor:
-    return tensor if tensor._base is None else tensor._base
 
 
 def address_of(tensor: Tensor) -> int | None:

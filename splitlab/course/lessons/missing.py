@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 LETTERS = string.ascii_uppercase
 SECRET = "GRADIENT"
-_STEPS = 60
+_STEPS = 40
 
 
 def puzzle() -> tuple[nn.Module, Tensor]:

@@ -43,7 +43,7 @@ class Rule:
         """The census has come across a module or a parameter."""
 
     def refused(self, tensors: list[Tensor]) -> None:
-        """An optimizer has refused to take these."""
+        """An optimizer has refused to take these, or has been given nothing."""
 
     def before_backward(self, backward: Backward) -> None:
         """Its graph is still whole. This is the time for ``backward.hook``."""

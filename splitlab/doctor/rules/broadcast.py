@@ -12,7 +12,7 @@ from .base import Rule
 _LOSSES = names("mse_loss l1_loss smooth_l1_loss huber_loss poisson_nll_loss gaussian_nll_loss kl_div")
 _RESHAPES = names("unsqueeze getitem view reshape")
 _LINEAR = names("Add Sub Rsub Div Neg Mean Sum")
-_ELEMENTWISE = _LINEAR | names("Mul Pow Abs Sqrt Minimum Where MseLoss SmoothL1Loss HuberLoss")
+_ELEMENTWISE = _LINEAR | names("Mul Pow Abs Sqrt Minimum Maximum Where MseLoss SmoothL1Loss HuberLoss")
 _FIX = "Give both the same shape, with `.squeeze(-1)` on the one or `.unsqueeze(-1)` on the other."
 
 

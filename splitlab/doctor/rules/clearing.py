@@ -115,7 +115,7 @@ class Wiped(Rule):
         starved = not any(delivery.left & update.mask for delivery in due)
         starved = starved and not any(map(has_gradient, update.leaves.values()))
         lost = [delivery for delivery in due if starved or not (delivery.used or delivery.left)]
-        if lost and lost[-1].wiped_at:
+        if 2 * len(lost) >= len(due) and lost[-1].wiped_at:  # Fewer may be the leftovers of an epoch.
             lost[-1].forward_since = self.lineage.time > self.cleared_at + 1
             self.losses[update.site] = lost[-1], update.mask, starved
             self.score[update.site] += 2 if starved or lost[-1].site is due[-1].site else 1

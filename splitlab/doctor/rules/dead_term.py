@@ -27,6 +27,8 @@ class DeadTerm(Rule):
         self.waiting: dict[Site, tuple[int, list[Term]]] = {}
         self.updated = self.consumed = 0
         self.constants: dict[Site, float] = {}
+        self.steady: set[Site] = set()  # Where one has stayed the same from one run to the next.
+        self.guesses: dict[Cut, Site] = {}
         self.dead: dict[Cut, tuple[Site, int]] = {}
         self.alive: set[tuple[Site, Cut]] = set()
 
@@ -41,8 +43,13 @@ class DeadTerm(Rule):
         if values and cuts:
             value = float(values[0].detach() if isinstance(values[0], Tensor) else values[0])
             site = self.recorder.sites.here()
-            before, self.constants[site] = self.constants.get(site, value), value
+            seen, before = site in self.constants, self.constants.get(site, value)
+            self.constants[site] = value
             cut = max(cuts, key=lambda cut: cut.time)
+            if value == before and seen:
+                self.steady.add(site)
+            elif seen:
+                self.guesses[cut] = site
             if value != before and op.stamp:
                 op.stamp.entered, op.stamp.mask = merged(op.stamp.entered, {cut: escaped[cut]}), -1
             elif value != before and not op.inputs:
@@ -81,6 +88,8 @@ class DeadTerm(Rule):
     def finish(self, error: BaseException | None) -> None:
         self._judge()
         for cut, (site, mask) in self.dead.items():
+            if self.guesses.get(cut) in self.steady:
+                continue
             if not cut.rejoined and (site, cut) not in self.alive and cut.site.origin is Origin.USER:
                 cause, fix = explain(cut)
                 message = f"A term of the loss adds to its value but not to its gradient: {cause}."
@@ -105,7 +114,7 @@ def _terms(graph: Graph, outputs: list[Tensor]) -> Iterator[Term]:
             yield Term(stamp.slope, stamp.taint)
             continue
         if stamp.entered:
-            # A baseline or an old log-probability is subtracted row by row, and is meant to be constant.
-            added = kind in _SUMS and (stamp.dims == 0 or (stamp.dims == 1 and unweighted and "ub" not in kind))
+            # A baseline inside a weighted sum, or the constant of a straight-through form, is meant to be there.
+            added = kind in _SUMS and (stamp.dims == 0 or (stamp.dims == 1 and unweighted))
             yield Term(0 if added else stamp.slope, stamp.entered)
         stack += [(source, unweighted and not (scales and stamp.entered)) for source in sources]

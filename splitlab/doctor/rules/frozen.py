@@ -27,6 +27,7 @@ class Flag(NamedTuple):
 class NotFrozen(Rule):
     def start(self) -> None:
         self.flagged: dict[Leaf, Flag] = {}
+        self.thawed: dict[Leaf, tuple[Flag, Site | None]] = {}  # The same slip the other way round.
         self.zeroed: list[tuple[int, Site]] = []
         self.fresh = 0
         self.samples: list[tuple[Leaf, Site, Tensor, Tensor]] = []
@@ -39,6 +40,8 @@ class NotFrozen(Rule):
                     self.flagged[leaf] = Flag(name, self.recorder.sites.here(), leaves)
                 else:
                     self.flagged.pop(leaf, None)
+                if value is True and (tensor := leaf.tensor()) is not None and not tensor.requires_grad:
+                    self.thawed[leaf] = Flag(name, self.recorder.sites.here(), leaves), leaf.frozen
 
     def met(self, owner: Any, name: str) -> None:
         for flag in _FLAGS & vars(owner).keys():
@@ -84,6 +87,13 @@ class NotFrozen(Rule):
                 )
                 fix = "Call `requires_grad_(False)` and set their `.grad` to None, or take them out of the optimizer."
                 self.say("not-frozen", site, message, fix, [leaf], {"They change at": update.site})
+
+    def finish(self, error: BaseException | None) -> None:
+        for leaf, (flag, frozen) in self.thawed.items():
+            untouched = leaf.frozen is frozen and not any(other.backwards for other in flag.leaves)
+            if flag.site and untouched and self.recorder.updates:
+                message = f"`{flag.name} = True` only sets an attribute that PyTorch never reads. These stay frozen."
+                self.say("never-updated", flag.site, message, "Call `.requires_grad_(True)`.", [leaf])
 
     def _misspelt(self, leaf: Leaf, step: Site) -> None:
         name, site, leaves = self.flagged[leaf]

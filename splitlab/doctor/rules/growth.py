@@ -5,7 +5,7 @@ import weakref
 from collections import Counter, deque
 from dataclasses import dataclass
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..facts import Stamp, Step
 from ..scope import Found, search
@@ -63,8 +63,9 @@ class GrowingGraph(Rule):
             stamp = self.lineage.stamp_of(found.value) if found.holds(Tensor) else None
             if stamp and stamp.site and (across_steps or not stamp.site.reached):
                 singles.setdefault(stamp.site, found)
-                for box in found.path():
-                    if box.holds((list, dict, deque)):
+                # A list of models is not a leak, though each may remember its last output.
+                for box in itertools.takewhile(lambda link: not link.holds(nn.Module), found.path()):
+                    if box.holds((list, tuple, dict, deque)):
                         boxes.setdefault((id(box.value), stamp.site), (box, []))[1].append(found)
         if [site for site, found in list(singles.items())[:64] if self._chain(site, found, across_steps)]:
             return
@@ -113,8 +114,8 @@ class GrowingGraph(Rule):
     def finish(self, error: BaseException | None) -> None:
         self.tripwire.disarm()
         faults = {finding.kind for finding in self.findings.written_out()}
-        for pile in self.piles.values() if not faults & {"freed-graph", "overwritten"} else ():
-            if pile.window or (not pile.spent and pile.made.reached) or (pile.line is None and not pile.certain):
+        for site, pile in self.piles.items() if not faults & {"freed-graph", "overwritten"} else ():
+            if pile.window or (not pile.spent and site.reached) or (pile.line is None and not pile.certain):
                 continue
             if not pile.spent and self.findings.explained:  # It has no backward because of the other finding.
                 continue
@@ -128,7 +129,9 @@ class GrowingGraph(Rule):
 def _pile(name: str, site: Site, certain: bool, held: list[Stamp], graph: list[Stamp]) -> Pile:
     oldest = min(filter(None, (stamp.step for stamp in held)), key=lambda step: step.number)
     retained = next((stamp.passed for stamp in reversed(graph) if stamp.passed and not stamp.freed), None)
-    return Pile(name, site, certain, any(stamp.passed for stamp in held), weakref.ref(oldest), retained)
+    return Pile(
+        name, held[-1].stored or site, certain, any(stamp.passed for stamp in held), weakref.ref(oldest), retained
+    )
 
 
 def _passes(stamps: list[Stamp]) -> int:

@@ -1,12 +1,11 @@
 """An update that misses its tensor: a non-leaf, a new tensor in place of the old, or a step too small to count."""
 
-from dataclasses import dataclass, field
-
 import torch
 from torch import Tensor
 
 from ...core.internals.observing import readable
 from ..facts import Holder, Leaf, Op, Update
+from ..lineage import mask_of
 from ..operations import names
 from ..sites import Origin, Site
 from .base import Rule
@@ -14,19 +13,12 @@ from .base import Rule
 _LEAF_LAST = "Make it a leaf last: `x = (...).detach().requires_grad_()`, or wrap the result in `nn.Parameter`."
 
 
-@dataclass
-class Stillness:
-    site: Site
-    steps: int = 0
-    rates: set[float] = field(default_factory=set)
-
-
 class StaleTensor(Rule):
     ops = names("sub add")
 
     def start(self) -> None:
         self.rebound: dict[Leaf, tuple[Site, int]] = {}
-        self.still: dict[Holder, Stillness] = {}
+        self.still: dict[Holder, tuple[int, float]] = {}  # How many steps at what rate.
         self.samples: list[tuple[Tensor, Tensor]] = []
         self.non_leaf: tuple[Site, Site] | None = None
 
@@ -71,14 +63,19 @@ class StaleTensor(Rule):
             update.holder.moved = True
             self.still.pop(update.holder, None)
         elif update.site.origin is Origin.USER and not hasattr(update.optimizer, "found_inf"):
-            stillness = self.still.setdefault(update.holder, Stillness(update.site))
-            stillness.steps += 1
-            if len(stillness.rates) < 2:
-                stillness.rates.add(max(float(group.get("lr") or 0) for group in update.optimizer.param_groups))
+            rate = max(float(group.get("lr") or 0) for group in update.optimizer.param_groups)
+            # At an ordinary rate and precision, weights that stand still have converged.
+            if rate < 1e-8 or any(tensor.element_size() < 4 for tensor, _ in samples):
+                steps, before = self.still.get(update.holder, (0, rate))
+                self.still[update.holder] = steps + 1 if rate == before else 1, rate
 
     def finish(self, error: BaseException | None) -> None:
+        parameters = mask_of(leaf for leaf in self.leaves if leaf.is_parameter)
         for leaf, (site, backwards) in self.rebound.items():
-            if not leaf.changed and (leaf.backwards > backwards or error) and not leaf.bit & self.findings.explained:
+            attacked = not leaf.is_parameter and leaf.company & parameters  # An input, perturbed against a model.
+            if leaf.changed or attacked or leaf.bit & self.findings.explained:
+                continue
+            if leaf.backwards > backwards or error:
                 message = "This update makes a new tensor. The one that gets the gradient never changes."
                 fix = "Update it in place: `with torch.no_grad(): w -= lr * w.grad`."
                 self.say("never-updated", site, message, fix, [leaf])
@@ -88,16 +85,9 @@ class StaleTensor(Rule):
             self.say(
                 "never-updated", self.non_leaf[0], message, _LEAF_LAST, related={"It is read at": self.non_leaf[1]}
             )
-        for holder, stillness in self.still.items():
-            if stillness.steps > 2 and len(stillness.rates) == 1 and not holder.mask & self.findings.explained:
-                message = f"At a learning rate of {min(stillness.rates):g}, this optimizer's steps change nothing."
+        for holder, (steps, rate) in self.still.items():
+            if steps > 2 and holder.last and not holder.mask & self.findings.explained:
+                message = f"At a learning rate of {rate:g}, this optimizer's steps change nothing."
                 fix = "Check the rate and its schedule. Keep weights in float32: half precision loses small steps."
-                leaves = self.leaves.within(holder.mask)
-                self.say(
-                    "never-updated",
-                    holder.site or stillness.site,
-                    message,
-                    fix,
-                    leaves,
-                    {"It steps at": stillness.site},
-                )
+                leaves, related = self.leaves.within(holder.mask), {"It steps at": holder.last}
+                self.say("never-updated", holder.site or holder.last, message, fix, leaves, related)

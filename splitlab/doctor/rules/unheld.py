@@ -3,7 +3,9 @@
 from collections import Counter
 from collections.abc import Mapping
 
-from ..facts import Backward, Holder, Leaf, Update
+from torch import Tensor
+
+from ..facts import Backward, Hidden, Holder, Leaf, Update
 from ..lineage import mask_of
 from ..sites import Site
 from .base import Rule
@@ -20,6 +22,11 @@ class Unheld(Rule):
     def start(self) -> None:
         self.idle: dict[Holder, tuple[int, int]] = {}  # Its latest steps with no gradient, and who got one instead.
         self.fresh = self.latest = 0
+
+    def refused(self, tensors: list[Tensor]) -> None:
+        for leaf in self.leaves if not tensors else ():
+            if leaf.hidden and not leaf.hidden.siblings:
+                self._unregistered(leaf, leaf.hidden, "That leaves the optimizer with nothing.")
 
     def before_backward(self, backward: Backward) -> None:
         self.fresh, self.latest = self.fresh | backward.mask, backward.mask or self.latest
@@ -50,8 +57,7 @@ class Unheld(Rule):
                 if not skips and not set_apart(leaf, trained):
                     self._never_stepped(leaf, leaf.holder)
             elif leaf.hidden and leaf.hidden.siblings & held and not set_apart(leaf, trained):
-                message = f"`{leaf.hidden.name}` isn't registered with its module, so `parameters()` leaves it out."
-                self._say(leaf, leaf.hidden.site, f"{message} It {_IDLE}.", _REGISTER)
+                self._unregistered(leaf, leaf.hidden, f"It {_IDLE}.")
             elif leaf.born and leaf.tensor() is None and leaf.backwards == 1 < used_once[leaf.born, leaf.shape]:
                 if (partner or idler) and not leaf.copied and not leaf.inspected:
                     message = "This makes new weights at every step. They get a gradient and are thrown away untrained."
@@ -66,7 +72,11 @@ class Unheld(Rule):
         self, leaf: Leaf, site: Site | None, message: str, fix: str, related: Mapping[str, Site | None] | None = None
     ) -> None:
         """If the guilty line ran before the block, the backward stands in for it."""
-        self.say("never-updated", site or leaf.last or self.recorder.sites.start, message, fix, [leaf], related)
+        self.say("never-updated", site or leaf.last or self.recorder.sites.here(), message, fix, [leaf], related)
+
+    def _unregistered(self, leaf: Leaf, hidden: Hidden, outcome: str) -> None:
+        message = f"`{hidden.name}` isn't registered with its module, so `parameters()` leaves it out. {outcome}"
+        self._say(leaf, hidden.site, message, _REGISTER)
 
     def _never_stepped(self, leaf: Leaf, holder: Holder) -> None:
         message = "These gradients are never applied: their optimizer's `step()` isn't called."

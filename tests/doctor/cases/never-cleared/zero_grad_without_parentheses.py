@@ -1,0 +1,10 @@
+import torch
+from torch import nn
+
+torch.manual_seed(0)
+net = nn.Linear(4, 1)
+opt = torch.optim.Adam(net.parameters())
+for _ in range(3):
+    _ = opt.zero_grad  # <-
+    net(torch.randn(5, 4)).pow(2).mean().backward()  # <-
+    opt.step()  # <-
