@@ -132,6 +132,10 @@ class _Pickler(cloudpickle.Pickler):
             return _inner_function, (value.__code__, value.__module__, value.__defaults__, cells)
         if is_library_function(value):
             return NotImplemented
+        if isinstance(value, types.ModuleType) and value.__name__ not in sys.modules:
+            parent, _, name = value.__name__.rpartition(".")
+            if getattr(sys.modules.get(parent), name, None) is value:  # A part of an extension, which can't be copied.
+                return getattr, (sys.modules[parent], name)
         if isinstance(value, types.CodeType):
             # cloudpickle would drop the file name that a traceback needs. Format 2 doesn't vary with reference counts.
             return marshal.loads, (marshal.dumps(value, 2),)
