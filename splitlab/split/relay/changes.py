@@ -1,8 +1,7 @@
 """Noticing that a tensor has changed by its values, since a write through ``.data`` advances no version counter."""
 
-import zlib
 from collections.abc import Hashable, Mapping
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
 
 import torch
 from torch import Tensor
@@ -10,24 +9,6 @@ from torch import Tensor
 from ...core.internals.tensors import version_of
 
 K = TypeVar("K", bound=Hashable)
-# Sums of runs of 8-byte words. A prime length keeps the runs out of step with rows, so swapping two rows shows.
-_RUN = 8 * 509
-
-
-def checksum(tensor: Tensor) -> Any:
-    """For weights, which are too large to keep a copy of. It reads them about as fast as memory allows."""
-    if tensor.layout != torch.strided:
-        return version_of(tensor)
-    data = tensor.detach()
-    if not data.is_contiguous():
-        data = data.permute(sorted(range(data.dim()), key=data.stride, reverse=True)).contiguous()
-    raw = data.view(-1).view(torch.uint8)
-    if raw.storage_offset() % 8:
-        raw = raw.clone()
-    if whole := len(raw) - len(raw) % _RUN:
-        sums = raw[:whole].view(torch.int64).view(-1, _RUN // 8).sum(1)
-        raw = torch.cat([sums.view(torch.uint8), raw[whole:]])
-    return zlib.crc32(raw.cpu().numpy().data), tensor.stride()
 
 
 def fresh_copy(tensor: Tensor) -> Tensor:

@@ -1,25 +1,21 @@
 """The first device: it runs forward, says what the graph was, and never runs backward."""
 
 import functools
-import pickle
-import random
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
+from ...core.contents import checksum
 from ...core.errors import SplitlabError
 from ...core.nest import map_tensors
 from ..engine.attributes import fingerprint
 from ..engine.hosted import HostedStage
-from .changes import Copies, checksum
+from .changes import Copies
 from .outline import first_difference
 from .parcels import wrap
 from .recording import Recording
 from .side import Side, distinct_tensors
-
-_GENERATORS = torch.Generator, np.random.Generator, np.random.RandomState, random.Random
 
 
 class Front(Side):
@@ -105,44 +101,31 @@ class Front(Side):
 
     def hold(self, parameters: dict[str, Tensor], buffers: dict[str, Tensor]) -> None:
         super().hold(parameters, buffers)
-        self._sums |= {name: checksum(self.parameters[name]) for name in parameters}
+        self._sums |= {name: _summary(self.parameters[name]) for name in parameters}
 
     def write(self, values: dict[str, Tensor]) -> None:
         for name, value in values.items():
             super().write({name: value})
             if name in self._sums:
-                self._sums[name] = checksum(self.parameters[name])  # At once, while it is in the cache.
+                self._sums[name] = _summary(self.parameters[name])  # At once, while it is in the cache.
 
     def edits(self) -> dict[str, Tensor]:
         """The weights that have been changed here, as by clipping or a moving average, since the twin last heard."""
-        earlier, self._sums = self._sums, {name: checksum(tensor) for name, tensor in self.parameters.items()}
+        earlier, self._sums = self._sums, {name: _summary(tensor) for name, tensor in self.parameters.items()}
         return self.read([name for name, now in self._sums.items() if now != earlier[name]])
 
 
 class HostedFront(Front, HostedStage):
     def forward(self, key: int | None, args: Any, kwargs: dict[str, Any], *_: Any) -> Any:
         fingerprint(self.module.loss)  # The first pickling of a class leaves a note on it.
-        before, generators = fingerprint(self.module.loss), self._generators()
+        before = fingerprint(self.module.loss)
         output = super().forward(key, args, kwargs)
         if fingerprint(self.module.loss) != before:
             raise SplitlabError(
                 "the loss changes a variable outside itself. On a worker that is a copy, which you would never see. "
                 "Use the loss that step() returns, or make the first device one of this process."
             )
-        if moved := [name for name, state in self._generators().items() if state != generators.get(name, state)]:
-            raise SplitlabError(
-                f"forward draws from the generator {moved[0]!r}. On a worker that is a copy, which would repeat its "
-                "numbers. Draw from the global generators, or make the first device one of this process."
-            )
         return output
-
-    def _generators(self) -> dict[str, bytes]:
-        return {
-            name: value.get_state().numpy().tobytes() if isinstance(value, torch.Generator) else pickle.dumps(value)
-            for module in self.attributes.modules
-            for name, value in vars(module).items()
-            if isinstance(value, _GENERATORS)
-        }
 
     def report(self, key: int) -> dict[str, Any]:
         report = super().report(key)
@@ -153,3 +136,8 @@ class HostedFront(Front, HostedStage):
                 "or register it as a parameter."
             )
         return report
+
+
+def _summary(weight: Tensor) -> Any:
+    """A transposed weight has the same bytes."""
+    return checksum(weight), weight.layout == torch.strided and weight.stride()

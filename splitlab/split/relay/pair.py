@@ -98,7 +98,7 @@ class PairLedger(Ledger):
             weights = asked.popleft().result()
             asked.extend(twin.post(("updated", names)) for names in itertools.islice(parts, 1))
             front.order(("write", weights))
-            self.mark_current(weights)
+            self.mark_current(weights.keys() - self.away.keys())
 
     def fetch(self, also: list[str], grads: bool) -> list[dict[str, Any]]:
         if names := [name for name in self.parameters if grads and name not in self.away]:

@@ -16,7 +16,7 @@ from ...core.interrupts import Interrupts
 from ...core.nest import map_tensors
 from ...core.walk import walk
 from ...link.pickling import unpack
-from ..engine.attributes import HookWatch, fingerprint
+from ..engine.attributes import AttributeWatch, HookWatch, fingerprint
 from ..engine.hosted import HostedStage
 from ..engine.losses import Grads
 from ..engine.stage import Stage
@@ -77,7 +77,6 @@ class Twin(Side, HostedStage):
             self._recording.run(lambda: Stage.forward(self, key, call, {}), **origin["settings"])
             self._draws = self.draws_since(chance)
         self.graph = self.take_graph(key, self._recording)
-        self.attributes.changes()  # The first device has made these for real.
         # There is one copy of each Function's class, and a graph that was built on another state of it is now wrong.
         for stale in [k for k, (graph, _) in self.cache.items() if graph.outline.code not in ("", origin["code"])]:
             del self.cache[stale]
@@ -181,6 +180,8 @@ class Twin(Side, HostedStage):
             return None
         hooks += [] if reusable else [("a tensor", hook) for hook in self._recording.tensor_hooks]
         fingerprint(hooks)  # The first pickling of a class leaves a note on it.
+        # What forward changed here doesn't count: the first device has done that for real.
+        self.attributes = AttributeWatch(self.module, self.attributes.held)
         watch = HookWatch(self.module)
         watch.hooks += [(name, hook, fingerprint(hook)) for name, hook in hooks]
         return watch

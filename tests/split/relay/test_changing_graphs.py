@@ -357,11 +357,17 @@ def test_a_transform_that_forbids_hooks_names_the_way_out(worker):
     compare(model, ["cpu", worker], batches(), send="inputs")
 
 
-def test_a_generator_of_the_model_works_here_and_is_refused_on_a_worker(worker, send):
+def test_a_generator_that_the_model_owns(devices, send):
     model = Around(lambda self, h: h * torch.rand(8, generator=self.knob), torch.Generator())
-    compare(model, ["cpu", worker], batches(), send=send)
-    with relay_of(model, worker, "cpu") as relay, pytest.raises(sl.SplitlabError, match="generator 'knob'"):
-        relay.step(*batch())
+    compare(model, devices, batches(), send=send)
+
+
+def test_an_object_that_forward_changes_here(worker, send):
+    def logged(self, h):
+        self.knob.append(lambda: None)
+        return h.tanh() * len(self.knob)
+
+    compare(Around(logged, []), ["cpu", worker], batches(), send=send)
 
 
 def test_backward_inside_forward_is_refused(worker):

@@ -14,8 +14,8 @@ from torch import nn
 from torch.nn import functional as F
 
 import splitlab as sl
+from splitlab.core.contents import checksum
 from splitlab.course.models import ResNet18
-from splitlab.split.relay.changes import checksum
 from splitlab.split.relay.parcels import size_of, unwrap, wrap
 from tests.oracle import assert_same_grads, assert_same_state
 from tests.split.relay.running import Around, compare, relay_of
