@@ -68,17 +68,14 @@ def fastest(found, prefix):
 
 def local():
     heading("Split on one machine")
-    with sl.spawn() as worker, second_process() as pipeline:
+    with sl.spawn() as worker, second_process() as second:
         steps = {f"split {m}": split_step("toy", worker, microbatches=m) for m in (1, 4)}
-        steps |= {"RPC": rpc_step("toy"), "place": placed_step("toy", worker)}
         steps |= {"plain": plain_step("toy"), "cut": plain_step("toy", cut=True)}
         contenders = {name: times(step, 50) for name, step in steps.items()}
-        contenders |= {f"pipelining {m}": pipeline("toy", "GPipe", m, steps=50) for m in (1, 4)}
+        contenders |= {f"pipelining {m}": second.pipeline("toy", "GPipe", m, steps=50) for m in (1, 4)}
         found = per_step(contenders, 50, rounds=15)
-        row("4-3-1 net", found["split 1"], "RPC", found["RPC"], 0.5)
         row("4-3-1 net", found["split 1"], "pipelining", found["pipelining 1"], 0.5)
         row("4-3-1 net, 4 micro-batches", found["split 4"], "pipelining", found["pipelining 4"], 0.5)
-        row("4-3-1 net, `place`", found["place"], "RPC", found["RPC"])
         row("4-3-1 net, `cut`", found["cut"], "uncut", found["plain"])
 
         steps = {f"{m} micro-batches": split_step("mlp", worker, microbatches=m) for m in (4, 8)}
@@ -89,13 +86,19 @@ def local():
         }
         contenders = {name: times(step, 3) for name, step in steps.items()}
         for schedule, m in (("GPipe", 4), ("1F1B", 4), ("1F1B", 8)):
-            contenders[f"pipelining, {schedule} x{m}"] = pipeline("mlp", schedule, m, steps=3)
+            contenders[f"pipelining, {schedule} x{m}"] = second.pipeline("mlp", schedule, m, steps=3)
         found = per_step(contenders, 3)
         name, ours = fastest(found, ("4", "8"))
         row(f"6x512 MLP, {name}", ours, *fastest(found, "pipelining"), 1)
         row(f"6x512 MLP, {name}", ours, "unsplit, one thread", found["one thread"], 0.62)
         row(f"6x512 MLP, {name}", ours, "unsplit, two threads", found["two threads"])
         row("6x512 MLP, `cut`", found["cut"], "uncut", found["one thread"])
+
+        with second.rpc():
+            steps = {"split": split_step("toy", worker), "place": placed_step("toy", worker), "RPC": rpc_step("toy")}
+            found = per_step({name: times(step, 50) for name, step in steps.items()}, 50, rounds=15)
+        row("4-3-1 net", found["split"], "RPC", found["RPC"], 0.5)
+        row("4-3-1 net, `place`", found["place"], "RPC", found["RPC"])
 
 
 def link():
@@ -110,12 +113,12 @@ def link():
 
 def first_host(address, key, *there):
     heading("Split on two hosts, 100 Mbit/s")
-    with sl.connect(address, key=key) as worker, second_process(there, "wire") as pipeline:
+    with sl.connect(address, key=key) as worker, second_process(there, "wire") as second:
         codecs = {None: None, "bf16": None, "int8": 1 / 3, "int4": 1 / 5}
         steps = {f"{c}, x{m}": split_step("cnn", worker, microbatches=m, compress=c) for c in codecs for m in (1, 4)}
         contenders = {name: times(step, 2) for name, step in steps.items()}
         for schedule, m in (("GPipe", 1), ("GPipe", 4), ("1F1B", 4), ("1F1B", 8)):
-            contenders[f"pipelining, {schedule} x{m}"] = pipeline("cnn", schedule, m, steps=2)
+            contenders[f"pipelining, {schedule} x{m}"] = second.pipeline("cnn", schedule, m, steps=2)
         found = per_step(contenders, 2, rounds=5)
         for codec, target in codecs.items():
             name, ours = fastest(found, str(codec))

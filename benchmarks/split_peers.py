@@ -1,6 +1,7 @@
 """torch.distributed.pipelining and RPC as two-process peers. Run as a program, this is the second process."""
 
 import contextlib
+import functools
 import os
 import subprocess
 import sys
@@ -82,49 +83,58 @@ def rpc_step(name):
     return step
 
 
-def join(rank, folder, with_rpc):
-    dist.init_process_group("gloo", init_method=f"file://{folder}/gloo", rank=rank, world_size=2)
-    if with_rpc:
-        options = rpc.TensorPipeRpcBackendOptions(init_method=f"file://{folder}/rpc")
-        rpc.init_rpc(["first", "second"][rank], rank=rank, world_size=2, rpc_backend_options=options)
+def join_rpc(rank, folder):
+    options = rpc.TensorPipeRpcBackendOptions(init_method=f"file://{folder}/rpc")
+    rpc.init_rpc(["first", "second"][rank], rank=rank, world_size=2, rpc_backend_options=options)
+
+
+class Second:
+    def __init__(self, process, folder):
+        self.tell = functools.partial(print, file=process.stdin, flush=True)
+        self.folder = folder
+
+    def pipeline(self, *setup, steps):
+        """A callable that runs `steps` steps of (case, schedule, micro-batches)."""
+        step = pipeline_step(*setup)
+
+        def run():
+            self.tell(steps, *setup)
+            for _ in range(steps):
+                step()
+
+        return run
+
+    @contextlib.contextmanager
+    def rpc(self):
+        """RPC's threads poll all the time, which slows everything else, so it runs only while it is raced."""
+        self.tell("rpc")
+        join_rpc(0, self.folder)
+        yield
+        rpc.shutdown()
 
 
 @contextlib.contextmanager
 def second_process(inside=(), interface="lo"):
-    """Yields `pipeline(case, schedule, microbatches, steps)`, which makes a callable that runs that many steps."""
     os.environ.update(GLOO_SOCKET_IFNAME=interface, TP_SOCKET_IFNAME=interface, OMP_NUM_THREADS="1")
     with tempfile.TemporaryDirectory() as folder:
-        command = [*inside, sys.executable, "-m", "benchmarks.split_peers", folder, interface]
+        command = [*inside, sys.executable, "-W", "ignore", "-m", "benchmarks.split_peers", folder]
         with subprocess.Popen(command, stdin=subprocess.PIPE, text=True) as process:
-            join(0, folder, with_rpc=interface == "lo")
-
-            def pipeline(*setup, steps):
-                step = pipeline_step(*setup)
-
-                def run():
-                    print(steps, *setup, file=process.stdin, flush=True)
-                    for _ in range(steps):
-                        step()
-
-                return run
-
-            yield pipeline
-            process.stdin.close()
-            if interface == "lo":
-                rpc.shutdown()
+            dist.init_process_group("gloo", init_method=f"file://{folder}/gloo", rank=0, world_size=2)
+            yield Second(process, folder)
 
 
-def serve(folder, interface):
+def serve(folder):
     torch.set_num_threads(1)
-    join(1, folder, with_rpc=interface == "lo")
-    made = {}
+    dist.init_process_group("gloo", init_method=f"file://{folder}/gloo", rank=1, world_size=2)
+    make = functools.cache(pipeline_step)
     for line in sys.stdin:
         steps, *setup = line.split()
-        step = made.get(tuple(setup)) or made.setdefault(tuple(setup), pipeline_step(*setup))
-        for _ in range(int(steps)):
-            step()
-    if interface == "lo":
-        rpc.shutdown()
+        if steps == "rpc":
+            join_rpc(1, folder)
+            rpc.shutdown()  # Serves until the first process shuts down too.
+        else:
+            for _ in range(int(steps)):
+                make(*setup)()
 
 
 if __name__ == "__main__":

@@ -16,6 +16,9 @@ from .channel import SHARED
 from .client import Remote, Worker
 from .errors import WorkerLost
 
+# glibc would hand each step's tensors back to the system, and fault them in again at the next step.
+_KEEP_MEMORY = {"MALLOC_TRIM_THRESHOLD_": str(1 << 28), "MALLOC_MMAP_THRESHOLD_": str(1 << 25)}
+
 
 def spawn(
     device: torch.device | str = "cpu", threads: int = 1, *, bandwidth: float | None = None, latency: float = 0.0
@@ -52,6 +55,7 @@ def spawn(
             stdout=subprocess.PIPE,
             pass_fds=descriptors,
             start_new_session=True,
+            env=_KEEP_MEMORY | dict(os.environ),
         )
         assert process.stdin and process.stdout
         try:
