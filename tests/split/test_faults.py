@@ -37,6 +37,16 @@ def interrupt_in(seconds):
     return timer
 
 
+def step_until_interrupted(trainer, x, y, seconds):
+    """Python drops an interrupt that lands in a finalizer, so another follows if need be."""
+    with pytest.raises(KeyboardInterrupt):
+        for _ in range(3):
+            timer = interrupt_in(seconds)
+            while timer.is_alive():
+                trainer.step(x, y)
+            trainer.step(x, y)
+
+
 def test_an_error_on_the_worker_comes_with_its_traceback(worker):
     model = mlp(Trap())
     model[3].does = "raise"
@@ -64,6 +74,7 @@ def test_a_failed_pass_leaves_no_trace_and_keeps_earlier_gradients(worker, does,
     assert_same_state(model, plain.model, 1e-6)
 
 
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 @pytest.mark.parametrize("microbatches", [1, 3])
 def test_an_interrupt_at_any_moment_leaves_a_whole_number_of_steps(worker, microbatches):
     model, rng, (x, y) = mlp(dtype=torch.float64), random.Random(0), batch(dtype=torch.float64)
@@ -71,10 +82,7 @@ def test_an_interrupt_at_any_moment_leaves_a_whole_number_of_steps(worker, micro
     with split_of(model, "cpu", worker, optimizer=adam, microbatches=microbatches) as split:
         split.step(x, y)
         for _ in range(60):
-            with pytest.raises(KeyboardInterrupt):
-                interrupt_in(rng.uniform(0.001, 0.01))
-                for _ in range(5000):
-                    split.step(x, y)
+            step_until_interrupted(split, x, y, rng.uniform(0.001, 0.01))
     for _ in range(split.steps):
         plain.step(x, y)
     assert_same_state(model, plain.model, 1e-9)

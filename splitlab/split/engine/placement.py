@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import time
 from collections.abc import Iterator, Sequence
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -15,20 +15,13 @@ from ...core.text import listing
 from ...link.client import Worker
 from ...link.errors import WorkerLost
 from . import snapshots
-from .ambient import STREAMS, derive_seed
-from .handles import Handle, Outcome, RemoteHandle
-from .hosted import HostedStage
-from .ledger import SNAPSHOTS, Ledger
-from .optimizing import MakeOptimizer, MakeScheduler, share_of
-from .timeline import Timeline
-
-Place = torch.device | Worker
+from .ambient import derive_seed
+from .optimizing import MakeOptimizer, MakeScheduler
+from .staging import Place, Staging
 
 
-class Placement:
+class Placement(Staging):
     """Stages get their tensors at the first pass, since where a model can be cut may depend on its input."""
-
-    ledger_type: ClassVar[type[Ledger]] = Ledger
 
     def __init__(
         self,
@@ -42,21 +35,11 @@ class Placement:
         compress: str | None = None,
         open_ends: bool = False,
     ) -> None:
-        self.kind, self.model, self.places = kind, model, places
-        self.optimizer, self.scheduler = optimizer, scheduler
-        self.snapshot_share, self.compress = snapshot_share, compress
-        self.open_ends = open_ends
-        """Whether the model's own inputs and outputs are cuts too, and so are compressed."""
-        self.handles: list[Handle] = []
-        self.remotes: list[RemoteHandle] = []
-        self.ledger = self.ledger_type(model, [])
-        self.steps = 0
-        self.passes = 0
-        """Since the last update."""
+        super().__init__(model, places, optimizer, scheduler, compress, open_ends)
+        self.kind, self.snapshot_share = kind, snapshot_share
         self.has_grads = False
         self.snapshot: dict[str, Any] | None = None
         self.ended: SplitlabError | None = None
-        self.timeline = Timeline([])
         self._snapshot_due = 0.0
         self._attempts = itertools.count()
         self._proven = False
@@ -99,59 +82,18 @@ class Placement:
     def _place(self, modules: Sequence[nn.Module]) -> None:
         if any(map(nn.parameter.is_lazy, self.model.parameters())):
             raise ValueError("this model has lazy layers whose sizes aren't known yet. Run one batch through it first.")
-        end = self.compress if self.open_ends else None
-        codecs = list(itertools.pairwise([end, *[self.compress] * (len(self.places) - 1), end]))
-        self.handles = [self._make_handle(index, place, codecs[index]) for index, place in enumerate(self.places)]
-        self.remotes = [handle for handle in self.handles if isinstance(handle, RemoteHandle)]
-        self.ledger = self.ledger_type(self.model, self.handles)
-        self.model.zero_grad()
         saved = self.snapshot["stages"] if self.snapshot else []
         start = time.perf_counter()
-        if self.remotes:
+        if any(isinstance(place, Worker) for place in self.places):
             self.snapshot = snapshots.capture(self.kind, self.model, self.steps, saved)
-        with Interrupts(allowed=True):
-            self.ledger.distribute([[*module.parameters(), *module.buffers()] for module in modules])
-            # With an optimizer's state, a snapshot is up to three times what has just been sent.
-            self._schedule_snapshot(3 * (time.perf_counter() - start))
-            made = []
-            for handle in reversed(self.handles) if self.optimizer else ():
-                names = [name for name in self.ledger.owned(handle) if name in self.ledger.parameters]
-                trainable = {name: self.ledger.parameters[name].requires_grad for name in names}
-                call = ("optimize", trainable, self.optimizer, self.scheduler, share_of(saved, names))
-                made.append(handle.post(call, account=SNAPSHOTS))
-            for outcome in made:
-                outcome.result()
-
-    def _make_handle(self, index: int, place: Place, codecs: tuple[Any, Any]) -> Handle:
-        return RemoteHandle(index, place, codecs, HostedStage) if isinstance(place, Worker) else Handle(index, place)
+        self._make_stages(modules)
+        # With an optimizer's state, a snapshot is up to three times what has just been sent.
+        self._schedule_snapshot(3 * (time.perf_counter() - start))
+        self._make_optimizers(saved)
 
     def _unplace(self) -> None:
-        self.ledger.return_to_devices()
-        self.handles, self.remotes = [], []
-        self.ledger, self.has_grads, self._proven = self.ledger_type(self.model, []), False, False
-
-    def equip(self, handle: Handle, module: nn.Module) -> None:
-        """Have ``handle`` run ``module``, as it stands now."""
-        ledger = self.ledger
-        if isinstance(handle, RemoteHandle):
-            packed = handle.pack(module)
-            if handle.is_news("module", packed, ledger.names):
-                ledger.provide(handle, packed.outside)
-                outside = [ledger.names.get(id(tensor), tensor) for tensor in packed.outside]
-                trainable = {name: t.requires_grad for name, t in handle.held.items() if name in ledger.parameters}
-                handle.ahead.append(("load", packed.code, outside, trainable))
-        elif module is not handle.module:
-            named = dict(module.named_parameters()) | dict(module.named_buffers())
-            ledger.provide(handle, named.values())
-            handle.stage.use(module, {name: tensor for name, tensor in named.items() if tensor.device != handle.device})
-        handle.module = module
-
-    def seed(self, handle: Handle, own_streams: bool) -> None:
-        """A worker that runs at the same time as this process can't share its random streams, nor can a GPU."""
-        if isinstance(handle, RemoteHandle) and (own_streams or handle.device.type != "cpu"):
-            handle.ahead.append(
-                ("seed", derive_seed(self.steps, self.passes, handle.index), STREAMS if own_streams else [])
-            )
+        self._drop_stages()
+        self.has_grads = self._proven = False
 
     @contextlib.contextmanager
     def computing(self) -> Iterator[None]:
@@ -201,21 +143,6 @@ class Placement:
                 "the gradients in this process were cleared, as by model.zero_grad(), but a worker still has its own. "
                 f"Call this {self.kind}'s zero_grad(), which clears both."
             )
-
-    def new_timeline(self) -> None:
-        labels = [f"worker ({p.device})" if isinstance(p, Worker) else f"here ({p})" for p in self.places]
-        self.timeline = Timeline(labels)
-        for handle in self.handles:
-            handle.timeline = self.timeline
-
-    def tell(self, *call: Any) -> None:
-        for handle in self.handles:
-            handle.order(call)
-
-    def ask(self, *call: Any) -> list[Any]:
-        """Each stage's result. Workers are asked first, so that all work at once."""
-        outcomes: dict[Handle, Outcome] = {handle: handle.post(call) for handle in self.remotes}
-        return [outcome.result() for outcome in [outcomes.get(handle) or handle.post(call) for handle in self.handles]]
 
     def zero_grad(self) -> None:
         self.tell("zero_grad")

@@ -15,7 +15,8 @@ from ...link.client import Worker
 from ...link.traffic import Traffic
 from .losses import Loss
 from .optimizing import check_factories
-from .placement import Place, Placement
+from .placement import Placement
+from .staging import Place
 from .timeline import Timeline
 
 _open: "weakref.WeakSet[Owner]" = weakref.WeakSet()

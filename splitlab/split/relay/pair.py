@@ -13,7 +13,8 @@ from ...link.client import Worker
 from ...link.pickling import Packed, pack
 from ..engine.handles import Handle, RemoteHandle
 from ..engine.ledger import SNAPSHOTS, Ledger
-from ..engine.placement import Place, Placement
+from ..engine.placement import Placement
+from ..engine.staging import Place
 from .changes import Copies
 from .front import Front, HostedFront
 from .loopback import Loopback, pack_for_here

@@ -19,7 +19,7 @@ from splitlab.course.models import ResNet18
 from splitlab.split.relay.parcels import size_of, unwrap, wrap
 from tests.oracle import assert_same_grads, assert_same_state
 from tests.split.relay.running import Around, compare, relay_of
-from tests.split.test_faults import Trap, interrupt_in
+from tests.split.test_faults import Trap, interrupt_in, step_until_interrupted
 from tests.split.test_training_loop import grouped, one_cycle
 from tests.split.training import Plain, adam, batch, mlp, train_both
 
@@ -195,10 +195,7 @@ def test_an_interrupt_at_any_moment_leaves_a_whole_number_of_steps(devices, send
     with relay_of(model, *devices, optimizer=adam, send=send) as relay:
         relay.step(x, y)
         for _ in range(25):
-            with pytest.raises(KeyboardInterrupt):
-                interrupt_in(chance.uniform(0.001, 0.03))
-                for _ in range(500):
-                    relay.step(x, y)
+            step_until_interrupted(relay, x, y, chance.uniform(0.001, 0.03))
     for _ in range(relay.steps):
         plain.step(x, y)
     assert_same_state(model, plain.model)
