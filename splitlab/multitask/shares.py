@@ -11,6 +11,8 @@ from torch.autograd.graph import Node
 from ..core.internals.replay import expected_by, fit, keep_recomputed, linear_input, linear_weight, replayer
 from .routes import Edge
 
+_BLOCK = 1024
+
 
 @dataclass(slots=True)
 class Product:
@@ -87,6 +89,10 @@ def _norm(share: Share, precise: bool = False) -> Tensor:
         grad = grad.cpu().abs().double()
     elif grad.itemsize < 4:
         grad = grad.float()
+    # On a CPU, torch adds the squares one after another: over millions of entries, float32 loses whole percents.
+    while grad.numel() > 8 * _BLOCK:
+        whole, rest = grad.flatten().tensor_split([grad.numel() // _BLOCK * _BLOCK])
+        grad = torch.cat([torch.linalg.vector_norm(part, dim=1) for part in (whole.view(-1, _BLOCK), rest[None])])
     return torch.linalg.vector_norm(grad)
 
 

@@ -20,7 +20,11 @@ def by_name(values: Any, what: str) -> dict[Name, Any]:
     elif is_list(values):
         named = dict(enumerate(values))
     else:
-        raise TypeError(f"{what} must be a dict or a list with an entry for each task, not a {type(values).__name__}.")
+        # A vector may as well be one task's loss for each row, so the caller must say that it isn't.
+        cure = f" If each entry is a task's, pass list({what})." if isinstance(values, Tensor) and values.dim() else ""
+        raise TypeError(
+            f"{what} must be a dict or a list with an entry for each task, not a {type(values).__name__}.{cure}"
+        )
     if not named:
         raise ValueError(f"{what} is empty. Give an entry for each task.")
     return named

@@ -204,3 +204,22 @@ def test_task_grad_norms_at_an_activation():
     norms = sl.task_grad_norms(losses, features)
     assert norms["none"] is None
     assert [norms["a"].item(), norms["b"].item()] == approx(plain_norms([losses["a"], losses["b"]], [features]))
+
+
+@pytest.mark.parametrize("size", [2**22, 3_000_001])
+def test_float32_norms_hold_for_millions_of_entries(size):
+    w = torch.randn(size, requires_grad=True)
+    found = sl.task_grad_norms([0.1 * w.sum(), w.square().sum()], w)
+    assert found == pytest.approx([0.1 * size**0.5, 2 * w.detach().double().norm().item()], rel=1e-5)
+
+
+def test_a_vector_of_losses_is_passed_as_a_list():
+    layer, x = torch.nn.Linear(3, 4), torch.randn(8, 3)
+    losses = layer(x).square().mean(0)
+    expected = [torch.autograd.grad(loss, layer.weight, retain_graph=True)[0] for loss in losses]
+    gradnorm = sl.GradNorm(layer.weight)
+    with pytest.raises(TypeError, match=r"pass list\(losses\)"):
+        gradnorm.backward(losses)
+    gradnorm.backward(list(losses))
+    assert gradnorm.history[0].norms == pytest.approx([grad.norm().item() for grad in expected])
+    torch.testing.assert_close(layer.weight.grad, sum(expected))
