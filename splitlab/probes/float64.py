@@ -1,9 +1,12 @@
 """A float64 copy of a module or a function, as a plain map from real vectors to one real vector."""
 
+import contextlib
 import copy
+import functools
 import inspect
+import threading
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -19,22 +22,29 @@ _WIDER = {
 }
 
 
-class Subject:
-    """``leaves`` are the tensors to check, by name. Every run starts from the same buffers and random state."""
+class Subject(contextlib.ExitStack):
+    """``leaves`` are the tensors to check, by name. Every run starts from the same buffers and random state.
 
-    def __init__(self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    With ``wide=False`` the copy keeps its own types. While open, modules that ``fn`` closes over run on spare buffers.
+    """
+
+    def __init__(self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], wide: bool) -> None:
+        super().__init__()
+        self.wide = wide
         owner = getattr(fn, "__self__", fn)
-        self.module = _copy(owner) if isinstance(owner, nn.Module) else nn.Module()
+        self.module = _copy(owner, wide) if isinstance(owner, nn.Module) else nn.Module()
         if isinstance(owner, nn.Module):
             fn = self.module if owner is fn else fn.__func__.__get__(self.module)  # type: ignore[attr-defined]
         self.fn = fn
-        self.buffers = [buffer.clone() for buffer in self.module.buffers()]
+        self._buffers: dict[nn.Module, dict[str, Tensor]] = {}
+        self._closure = not isinstance(owner, nn.Module)
+        self._thread = threading.get_ident()
 
         marked = any(tensor.requires_grad for tensor in tensors_in((args, kwargs)))
 
         def copy_input(tensor: Tensor) -> Tensor:
             wanted = tensor.requires_grad if marked else _continuous(tensor) and tensor.layout == torch.strided
-            return _own(tensor).requires_grad_(wanted)
+            return _own(tensor, wide).requires_grad_(wanted)
 
         self.args, self.kwargs = map_tensors(copy_input, (args, kwargs))
         self.leaves: dict[str, Tensor] = {}
@@ -46,13 +56,32 @@ class Subject:
         self.outputs: dict[str, Tensor] = {}
         self.draws_random_numbers = False
 
+    def __enter__(self) -> Self:
+        self.callback(self._set_buffers, lambda buffer: buffer)
+        self._adopt(self.module)
+        if self._closure:
+            self.enter_context(nn.modules.module.register_module_forward_pre_hook(self._adopt))
+        return self
+
+    def _adopt(self, module: nn.Module, _args: Any = None) -> None:
+        if torch.compiler.is_compiling() or module in self._buffers or threading.get_ident() != self._thread:
+            return
+        for part in (part for part in module.modules() if part not in self._buffers):
+            own = part.named_buffers(recurse=False)
+            self._buffers[part] = {name: buffer for name, buffer in own if not nn.parameter.is_lazy(buffer)}
+            for name, buffer in self._buffers[part].items():
+                setattr(part, name, buffer.clone())
+
+    def _set_buffers(self, make: Callable[[Tensor], Tensor]) -> None:
+        for module, buffers in self._buffers.items():
+            for name, buffer in buffers.items():
+                setattr(module, name, make(buffer))
+
     def run(self) -> Tensor:
         """All outputs, as one vector."""
-        with torch.no_grad():
-            for buffer, start in zip(self.module.buffers(), self.buffers, strict=False):
-                buffer.data = start.clone()
+        self._set_buffers(functools.cache(Tensor.clone))  # A buffer that two modules share stays one tensor.
         args, kwargs = map_tensors(Tensor.clone, (self.args, self.kwargs))  # The function may work in place.
-        with _Widen():
+        with _Widen() if self.wide else contextlib.nullcontext():
             result, drew = with_same_draws(lambda: self.fn(*args, **kwargs), self.leaves.values())
         self.draws_random_numbers |= drew
         self.outputs = {f"output{path}": tensor for path, tensor in paths(result) if _continuous(tensor)}
@@ -110,12 +139,12 @@ def _widen(value: Any) -> Any:
     return type(value)(map(_widen, value)) if type(value) in (list, tuple) else value
 
 
-def _own(tensor: Tensor) -> Tensor:
-    wide = _widen(tensor.detach())
-    return wide.clone(memory_format=torch.contiguous_format) if wide.layout == torch.strided else wide.clone()
+def _own(tensor: Tensor, wide: bool) -> Tensor:
+    data = _widen(tensor.detach()) if wide else tensor.detach()
+    return data.clone(memory_format=torch.contiguous_format) if data.layout == torch.strided else data.clone()
 
 
-def _copy(module: nn.Module) -> nn.Module:
+def _copy(module: nn.Module, wide: bool) -> nn.Module:
     # deepcopy refuses a tensor that has a graph, such as a cached activation.
     held = (tensor for part in module.modules() for tensor in tensors_in(vars(part)) if not tensor.is_leaf)
     twin = copy.deepcopy(module, {id(tensor): tensor.detach().clone() for tensor in held})
@@ -123,7 +152,7 @@ def _copy(module: nn.Module) -> nn.Module:
         if nn.parameter.is_lazy(tensor):
             raise ValueError(f"{name} has no shape yet. Run the module once before you check it.")
         trainable = tensor.requires_grad
-        tensor.detach_().data = _own(tensor)  # A copied ScriptModule's weights have a graph back to the original's.
+        tensor.detach_().data = _own(tensor, wide)  # A copied ScriptModule's weights have a graph to the original's.
         tensor.requires_grad_(trainable)
     return twin
 

@@ -22,6 +22,10 @@ _EXPLANATIONS = {
     "rough": "Finite differences don't settle here or nearby: the function is full of kinks, or it rounds to float32 "
     "outside PyTorch. Try eps=1e-3.",
 }
+_OVERFLOW = (
+    "in {}, though it is right in float64.\nA step overflows, or rounds to 0 before a log or a division. "
+    "Use a stable form, such as sigmoid, softplus, log_softmax or logsumexp."
+)
 
 
 @dataclass(frozen=True)
@@ -48,7 +52,8 @@ def check_gradients(
     """Compare the backward of ``fn(*args, **kwargs)`` with finite differences, on a float64 copy.
 
     It checks a module's trainable parameters, and the inputs that require a gradient; if none does, every
-    floating-point input. ``eps``, ``atol`` and ``rtol`` are those of ``torch.autograd.gradcheck``.
+    floating-point input. ``eps``, ``atol`` and ``rtol`` are those of ``torch.autograd.gradcheck``. One more
+    run, in the original types, looks for a NaN or inf that float64 would hide.
 
     >>> check_gradients(torch.nn.Linear(3, 2), torch.ones(4, 3))
     ✓ Backward agrees with finite differences for input, weight, bias.
@@ -63,11 +68,14 @@ def check_gradients(
     if not (0 < eps < math.inf and 0 <= atol < math.inf and 0 <= rtol < math.inf):
         raise ValueError(f"eps must be above 0, and atol and rtol at least 0, but they are {eps}, {atol} and {rtol}.")
     with torch.inference_mode(False), torch.enable_grad():
-        subject = Subject(fn, args, kwargs)
+        subject = Subject(fn, args, kwargs, wide=True)
         if not subject.leaves:
             raise ValueError("there is nothing to check. Pass a floating-point input, or a module with parameters.")
         try:
-            return _verdict(Search(subject, eps, atol, rtol))
+            with subject:
+                search = Search(subject, eps, atol, rtol)
+                verdict = _verdict(search)
+            return _in_own_types(Subject(fn, args, kwargs, wide=False), search, verdict) if verdict else verdict
         except RuntimeError as error:
             error.add_note(
                 f"check_gradients varies and differentiates {listing(subject.leaves)}. If one of these is a target or "
@@ -100,6 +108,37 @@ def _verdict(search: Search) -> GradientCheck:
     if nearby is None or nearby.cause == "kink":
         return _describe(subject, found, "kink" if nearby is None else "rough")
     return _describe(subject, nearby, nearby.cause, "Just beside these inputs, which sit on a kink, ")
+
+
+def _in_own_types(own: Subject, search: Search, passed: GradientCheck) -> GradientCheck:
+    """What is right in float64 may still overflow in the types that it will really run in."""
+    weights = search.weights / len(search.weights)  # As a mean has: a sum could overflow float16 by itself.
+    try:
+        with own:
+            outputs, grads = own.run().detach(), own.backward(weights)
+    except RuntimeError as error:
+        reason = str(error).partition("\n")[0]
+        return GradientCheck(f"{passed.message} That is in float64. In its own types it raises: {reason}")
+    if all(values is None or values.isfinite().all() for values in (outputs, *grads.values())):
+        return passed
+
+    with search.subject as wide:
+        right_outputs, right_grads = wide.run().detach(), wide.backward(weights)
+    for name, grad in grads.items():
+        if grad is not None and (right := right_grads[name]) is not None and (at := _lost(grad, right)) is not None:
+            leaf, index = _locate({name: own.leaves[name]}, at)
+            message = f"Backward gives {float(grad[at])} for {leaf}, {_OVERFLOW.format(own.leaves[name].dtype)}"
+            return GradientCheck(message, "precision", name, index, float(grad[at]), float(right[at]))
+    if (at := _lost(outputs, right_outputs)) is not None:
+        where = f"Forward gives {float(outputs[at])} for {_locate(own.outputs, at)[0]}"
+        return GradientCheck(f"{where}, {_OVERFLOW.format('its own types')}", "precision")
+    return passed
+
+
+def _lost(own: Tensor, wide: Tensor) -> int | None:
+    """The first entry that is finite only in float64."""
+    lost = (wide.isfinite() & ~own.isfinite()).nonzero()
+    return int(lost[0]) if len(lost) else None
 
 
 def _describe(subject: Subject, found: Mismatch, cause: str, opening: str = "") -> GradientCheck:

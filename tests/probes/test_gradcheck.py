@@ -174,3 +174,42 @@ def test_it_leaves_the_module_the_input_and_the_random_stream_alone():
 def test_bad_arguments(args, kwargs, error, message):
     with pytest.raises(error, match=message):
         sl.check_gradients(*args, **kwargs)
+
+
+class Logistic(nn.Module):
+    def forward(self, x):
+        return x.exp() / (1 + x.exp())
+
+
+@pytest.mark.parametrize("fn", [Logistic(), lambda x: 1 / (1 + x.exp()), lambda x: (-x).softmax(0).log()])
+@pytest.mark.parametrize(("dtype", "far"), [(torch.float32, 110.0), (torch.float16, 20.0)])
+def test_a_backward_that_is_finite_only_in_float64_fails(fn, dtype, far):
+    x = torch.tensor([far, 0.5], dtype=dtype, requires_grad=True)
+    assert not torch.autograd.grad(fn(x).sum(), x)[0].isfinite().all()
+    verdict = sl.check_gradients(fn, x)
+    assert (verdict.cause, verdict.name, verdict.index) == ("precision", "x", (0,))
+    assert str(dtype) in verdict.message
+    assert sl.check_gradients(fn, x.double()) and sl.check_gradients(fn, x / far)
+
+
+def test_a_forward_that_is_finite_only_in_float64_fails():
+    verdict = sl.check_gradients(lambda x: x * x, torch.tensor([1.0, 300.0]).half())
+    assert verdict.cause == "precision" and "Forward gives inf for output[1]" in verdict.message
+
+
+def test_it_says_when_only_float64_ran():
+    verdict = sl.check_gradients(nn.Linear(2, 2), torch.ones(2).double())
+    assert verdict and "In its own types it raises" in verdict.message
+
+
+def test_a_module_that_the_function_closes_over_keeps_its_buffers():
+    class Rebinding(nn.BatchNorm1d):
+        def forward(self, x):
+            self.running_var = self.running_var + 1
+            return super().forward(x)
+
+    model = nn.Sequential(nn.Linear(3, 3), Rebinding(3), nn.BatchNorm1d(3))
+    reference, buffers = copy.deepcopy(model), list(model.buffers())
+    assert sl.check_gradients(lambda x: model(x).sin(), torch.randn(4, 3))
+    assert_same_state(model, reference)
+    assert all(now is before for now, before in zip(model.buffers(), buffers, strict=True))
