@@ -16,6 +16,7 @@ from torch.autograd.graph import Node
 from ..core.internals.anatomy import base_of, birth, next_birth, without_overrides
 from ..core.nest import tensors_in
 from .data import Call, Path
+from .hooks import Passing
 from .names import Model, named_modules
 
 _KEY = "splitlab.timelines"
@@ -79,8 +80,8 @@ def record(model: Model) -> Iterator[None]:
     with contextlib.ExitStack() as hooks:
         for module in names:
             if not isinstance(module, torch.jit.ScriptModule):  # Those refuse hooks.
-                hooks.enter_context(module.register_forward_pre_hook(enter, prepend=True))
-                hooks.enter_context(module.register_forward_hook(leave, always_call=True))
+                hooks.enter_context(module.register_forward_pre_hook(Passing(enter), prepend=True))
+                hooks.enter_context(module.register_forward_hook(Passing(leave), always_call=True))
         yield
 
 

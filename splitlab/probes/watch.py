@@ -11,7 +11,9 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from ..core.internals.arrivals import in_backward, on_gradient
+from ..core.internals.observing import in_transform
 from ..core.nest import tensors_in
+from ..graphs.hooks import Passing
 from .gradients import Gradients, Kind, Row, all_finite, entries, one_line
 from .paths import paths
 
@@ -65,6 +67,7 @@ class Watch(Gradients):
         self._live = live
         self._arrivals = 0
         self._modules: list[_Calls] = []
+        self._lazy: list[tuple[Row, Tensor]] = []  # Parameters that have no shape yet.
         self._handles: list[RemovableHandle] = []
         for name, value in targets.items():
             if not isinstance(value, nn.Module):
@@ -89,24 +92,43 @@ class Watch(Gradients):
 
     def _add_model(self, prefix: str, model: nn.Module) -> None:
         for name, parameter in model.named_parameters(prefix):
-            if not nn.parameter.is_lazy(parameter):
-                self._add(name, "parameter", parameter)
+            row = self._add(name, "parameter", parameter)
+            if nn.parameter.is_lazy(parameter):
+                self._lazy.append((row, parameter))
         for name, module in model.named_modules(prefix=prefix):
             if not isinstance(module, torch.jit.ScriptModule):  # It takes no hooks.
                 self._modules.append(_Calls(name or type(module).__name__))
-                self._handles.append(module.register_forward_hook(functools.partial(self._called, self._modules[-1])))
+                hook = Passing(functools.partial(self._called, self._modules[-1]))
+                self._handles.append(module.register_forward_hook(hook))
 
     def _add(self, name: str, kind: Kind, tensor: Tensor) -> Row:
         names = itertools.chain([name], (f"{name}#{number}" for number in itertools.count(2)))
         name = next(name for name in names if name not in self._rows)
-        shape = () if tensor.is_nested else tuple(tensor.shape)
-        row = self._rows[name] = Row(name, kind, shape, tensor.requires_grad)
-        if row.tracked:
-            leaf = weakref.ref(tensor) if tensor.is_leaf else None
-            row.handles += on_gradient(tensor, functools.partial(self._arrive, row, leaf))
+        row = self._rows[name] = Row(name, kind, (), tensor.requires_grad)
+        if not nn.parameter.is_lazy(tensor):
+            self._listen(row, tensor)
         return row
 
+    def _listen(self, row: Row, tensor: Tensor) -> None:
+        row.shape = () if tensor.is_nested else tuple(tensor.shape)
+        leaf = weakref.ref(tensor) if tensor.is_leaf else None
+        hear = functools.partial(self._arrive, row, leaf)
+        if tensor.requires_grad:
+            row.handles += on_gradient(tensor, hear)
+        elif row.kind == "parameter" and _can_learn(tensor):
+            # It may be thawed inside the block. It takes a hook only while thawed, and then keeps it.
+            row.handles += on_gradient(tensor.requires_grad_(True), hear)
+            tensor.requires_grad_(False)
+
     def _called(self, calls: _Calls, _module: nn.Module, _args: Any, output: Any) -> None:
+        if not torch.compiler.is_compiling() and in_transform():
+            return  # These outputs are stand-ins, whose gradients can't be read.
+        waiting, self._lazy = self._lazy, []
+        for row, parameter in waiting:
+            if nn.parameter.is_lazy(parameter):
+                self._lazy.append((row, parameter))
+            else:
+                self._listen(row, parameter)
         outputs = {path: tensor for path, tensor in paths(output) if tensor.is_floating_point() or tensor.is_complex()}
         if in_backward():
             # A reentrant checkpoint's first run had no graph: the gradient comes to the recomputed output.
@@ -144,6 +166,10 @@ class Watch(Gradients):
         if self._modules and not any(calls.rows for calls in self._modules):
             hints.append("To see each submodule's output too, run the forward pass inside the block.")
         return hints
+
+
+def _can_learn(parameter: Tensor) -> bool:
+    return (parameter.is_floating_point() or parameter.is_complex()) and not parameter.is_inference()
 
 
 def _cleared(leaf: Tensor | None) -> bool:

@@ -193,3 +193,37 @@ def test_it_keeps_no_activation_alive():
 def test_bad_arguments(args, kwargs, message):
     with pytest.raises(TypeError, match=message):
         sl.watch(*args, **kwargs)
+
+
+def test_parameters_that_are_thawed_or_get_their_shape_inside_the_block():
+    model = nn.Sequential(nn.Linear(3, 3), nn.Linear(3, 3), nn.LazyLinear(2))
+    model[:2].requires_grad_(False)
+    with sl.watch(model) as seen:
+        assert not model[0].weight.requires_grad
+        model[0].requires_grad_(True)
+        model(torch.randn(4, 3)).sum().backward()
+    assert seen.never_arrived == ["1.weight", "1.bias"]
+    for name in ("0.weight", "2.weight"):
+        assert torch.equal(seen[name], model.get_parameter(name).grad)
+    assert seen.stats["2.weight"].shape == (2, 3)
+
+
+def test_function_transforms_run_as_usual_and_leave_no_false_rows():
+    model, x = nn.Sequential(nn.Linear(3, 3), nn.Tanh()), torch.randn(4, 3)
+    by_row = torch.vmap(torch.func.grad(lambda row: model(row).sum()))
+    with sl.watch(model) as seen:
+        found = by_row(x)
+        torch.vmap(model)(x).sum().backward()
+    assert torch.equal(found, by_row(x))
+    assert seen.never_arrived == [] and torch.equal(seen["0.weight"], model[0].weight.grad)
+
+
+@pytest.mark.parametrize("block", [sl.watch, sl.record])
+def test_a_model_that_is_copied_or_saved_inside_the_block_takes_nothing_along(block):
+    model, x = nn.Sequential(nn.Linear(3, 3), nn.Tanh()), torch.randn(10_000, 3)
+    with block(model):
+        model(x).sum().backward()
+        twin, stored = copy.deepcopy(model), pickle.dumps(model)
+    twin(x).sum().backward()
+    assert max(len(stored), len(pickle.dumps(twin))) < 10_000
+    assert torch.equal(pickle.loads(stored)(x), model(x))
