@@ -10,7 +10,7 @@ from torch import Tensor, nn
 def frozen(*parts: nn.Module | Tensor | Iterable[nn.Module | Tensor]) -> Iterator[None]:
     """Turn ``requires_grad`` off for the parameters of ``parts``, and give each its own flag back on exit.
 
-    What counts is the flag during the forward pass, so backward may follow after the block.
+    Backward may follow after the block. One inside it skips these weights, also in a loss from before the block.
 
     >>> import torch
     >>> front, back = nn.Linear(2, 2), nn.Linear(2, 1)

@@ -65,7 +65,12 @@ class BackEnd(contextlib.ExitStack):
     def run(self, args: tuple[Any, ...], rows: int) -> Tensor:
         """One loss for each of the ``rows``."""
         entries = {tensor.grad_fn for tensor in grad_sources(args)}
-        losses = self.fn(*args)
+        try:
+            losses = self.fn(*args)
+        except (RuntimeError, ValueError) as error:
+            if not isinstance(error, SplitlabError):
+                error.add_note(f"frozen_loss called fn on {rows} of the rows. {_PASS_ROWS}")
+            raise
         if not isinstance(losses, Tensor) or not losses.is_floating_point():
             what = f"{losses.dtype} tensor" if isinstance(losses, Tensor) else type(losses).__name__
             raise TypeError(f"fn returned a {what}, but must return a floating-point tensor with one loss a row.")
@@ -73,7 +78,7 @@ class BackEnd(contextlib.ExitStack):
             cure = 'Pass reduction="none" to the loss' if losses.dim() == 0 else "Use .reshape(len(z), -1).mean(1)"
             raise ValueError(
                 f"fn returned shape {tuple(losses.shape)} for {rows} rows, but must return one loss a row. "
-                f"{cure}, and take the mean of what frozen_loss returns."
+                f"{cure}, and take the mean of what frozen_loss returns. {_PASS_ROWS}"
             )
         for name, buffer, version in self._buffers:
             if version_of(buffer) != version:
@@ -121,6 +126,7 @@ class BackEnd(contextlib.ExitStack):
                     )
 
 
+_PASS_ROWS = "If fn closes over targets or masks of the whole batch, pass them after z: only arguments are split."
 WHOLE_BATCH = "to run the whole batch at once, call the back end directly inside `with sl.frozen(back):`."
 
 

@@ -305,3 +305,10 @@ def test_it_takes_a_fraction_of_the_memory():
 def test_bad_arguments(fn, others, options, error, message):
     with pytest.raises(error, match=message):
         sl.frozen_loss(fn, rows(), *others, **options)
+
+
+@pytest.mark.parametrize("chunks", [2, 8])
+def test_targets_that_fn_closes_over_get_the_way_out(chunks):
+    z, y = torch.randn(8, 3, requires_grad=True), torch.randn(8, 3)
+    with pytest.raises((RuntimeError, ValueError), match="pass them after z"):
+        sl.frozen_loss(lambda z: (z - y).square().sum(1), z, chunks=chunks)
