@@ -90,7 +90,8 @@ def _conclude(recorder: "Recorder", backward: Backward, result: Any) -> None:
     managed = site.origin is Origin.SPLITLAB
     if backward.accumulates:
         _measure(backward, managed)
-        recorder.step_is_open, lineage.escaped, lineage.logged = True, {}, {}
+        recorder.step_is_open = True
+        lineage.forget_numbers()
     elif not managed:
         taint = {lineage.cut(site, "gradient", "autograd.grad"): mask_of(backward.graph.leaves)}
         for grad in operands(result.values() if isinstance(result, dict) else result):

@@ -91,12 +91,11 @@ def follow(
     if name in _ESCAPES:
         if live:
             entered = lineage.sever(lineage.cut(recorder.sites.here(), "number", name), live)
-        if name == "item":
-            lineage.logged = merged(lineage.logged, entered)
-        else:
-            lineage.escaped = merged(lineage.escaped, entered)
+        lineage.numbers_leave(name, entered, result)
     elif lineage.logged and (not inputs or name == "Variable" or float in map(type, args)):
         lineage.numbers_return()
+    if lineage.border:
+        lineage.border.saw(name, args, inputs, outputs)
     stamp = None
     for output in outputs:
         if recording and output.requires_grad and not output.is_leaf:

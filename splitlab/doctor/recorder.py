@@ -82,6 +82,8 @@ class Recorder(TorchFunctionMode):
             self.guard(self.grad_switched, args[0])
         elif name == UNSCALE:
             self.scales = True
+        elif self.lineage.border and isinstance(result, Tensor):  # `zeros_like` and its kin.
+            self.guard(self.lineage.border.saw, name, (), [], [result])
         return result
 
     @never_compiled
@@ -121,7 +123,7 @@ class Recorder(TorchFunctionMode):
         if self.step_is_open:
             self.emit("step_ended")
             self.lineage.step, self.step_is_open = Step(self.lineage.step.number + 1), False
-        self.lineage.escaped = self.lineage.logged = {}
+        self.lineage.forget_numbers()
 
     def holder_of(self, optimizer: Any, site: Site | None = None) -> tuple[Holder, dict[Leaf, Tensor]]:
         """An optimizer's record, and the leaves that it holds now."""

@@ -31,6 +31,11 @@ class _Later:
                 self.thread.draining = False
 
 
+def break_path_at(node: Node) -> None:
+    """Have ``node``'s inputs freed by a loop. It holds them anyway, so nothing lives any longer for this."""
+    node.metadata[_KEY] = _Later(node.next_functions)  # type: ignore[index]
+
+
 def make_safe_to_free(order: Sequence[Node]) -> None:
     """Break every long path through ``order``, which lists each node after those that feed it."""
     if len(order) <= _SAFE_DEPTH:
@@ -40,6 +45,5 @@ def make_safe_to_free(order: Sequence[Node]) -> None:
         # The longest unbroken path that ends here.
         depth = 1 + max([depths.get(source, 0) for source, _ in node.next_functions], default=0)
         if depth == _SAFE_DEPTH:
-            # The node holds its inputs anyway, so nothing lives any longer for this.
-            node.metadata[_KEY] = _Later(node.next_functions)  # type: ignore[index]
+            break_path_at(node)
         depths[node] = depth % _SAFE_DEPTH

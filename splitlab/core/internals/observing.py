@@ -12,7 +12,7 @@ from torch._C._dynamo import eval_frame
 from torch.autograd.graph import Node
 from torch.overrides import TorchFunctionMode
 
-from .freeing import _KEY, _Later
+from .freeing import break_path_at
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -33,10 +33,9 @@ def attach(node: Node, key: str, note: object) -> None:
     No walk tells how deep a growing graph is, so long paths are broken at random. One of 2,000 nodes stays whole
     with a chance of 1 in 10**13.
     """
-    metadata: dict[str, object] = node.metadata  # type: ignore[assignment]
-    metadata[key] = note
+    node.metadata[key] = note  # type: ignore[index]
     if _chance() < 1 / 64:
-        metadata[_KEY] = _Later(node.next_functions)
+        break_path_at(node)
 
 
 def function_of(node: Node) -> Any:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..facts import Backward, Cut, Leaf, Update, merged
 from ..lineage import mask_of
+from ..returns import Border
 from .base import Rule
 from .clearing import has_gradient
 from .cuts import blame, explain, widest
@@ -19,10 +20,16 @@ class CutGraph(Rule):
         self.recent: deque[Backward] = deque(maxlen=8)
         self.culprits: dict[Leaf, Cut] = {}
         self.escapes: dict[Leaf, Cut | None] = {}  # None once a step has passed without one.
+        self.suspects = self.returned = 0  # Leaves that have had an escape, and those whose numbers come back.
 
     def after_backward(self, backward: Backward) -> None:
         if backward.accumulates:
             self.recent.appendleft(backward)
+            if border := self.lineage.border:
+                watching = border.backward()
+                self.returned = (self.returned | border.returned) & ~border.missed
+                if not watching:
+                    self.lineage.close_border()
 
     def before_update(self, update: Update) -> None:
         if update.holder and (update.fed != update.mask or update.holder.steps == 1):
@@ -42,12 +49,16 @@ class CutGraph(Rule):
         for backward in self.recent:
             for cut in widest(backward.taint, mask):
                 self.culprits = {leaf: cut for leaf in starved if leaf.bit & backward.taint[cut]} | self.culprits
-        # Python and NumPy numbers can't be followed. They are to blame only if they left before every step.
+        # Python and NumPy numbers can't be followed. They are suspects only if they left before every step.
         escaped = functools.reduce(merged, [backward.escaped for backward in self.recent])
         cuts = widest(escaped, mask)
         for leaf in starved:
             if self.escapes.get(leaf, True):
                 self.escapes[leaf] = next((cut for cut in cuts if escaped[cut] & leaf.bit), None)
+        new = mask_of(leaf for leaf in starved if self.escapes[leaf] and leaf not in self.culprits) & ~self.suspects
+        if new:
+            self.suspects |= new
+            self.lineage.border = self.lineage.border or Border()
 
     def failed(self, backward: Backward, error: Exception) -> None:
         if "does not require grad" not in str(error):
@@ -68,7 +79,8 @@ class CutGraph(Rule):
     def finish(self, error: BaseException | None) -> None:
         trained = [leaf for leaf in self.leaves if leaf.holder and leaf.signal]
         for leaf in self.unexplained():
-            cut = self.culprits.get(leaf) or self.escapes.get(leaf)
+            came_back = leaf.bit & self.returned or not trained
+            cut = self.culprits.get(leaf) or (self.escapes.get(leaf) if came_back else None)
             if cut and not leaf.backwards and not leaf.given and not (trained and _is_target(leaf, trained)):
                 blame(self.findings, cut, leaf, self.recent[0])
 

@@ -1,5 +1,6 @@
 """One term of the loss's sum has lost its graph, so the weights train as if it weren't there."""
 
+from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -7,12 +8,14 @@ from torch import Tensor
 
 from ..facts import Backward, Cut, Graph, Leaf, Op, Taint, Update, merged
 from ..operations import names
+from ..returns import Constant
 from ..sites import Origin, Site
 from .base import Rule
 from .cuts import explain
 
 _SUMS = names("Add Sub Rsub Stack Cat")
 _PASSES = names("Neg Sum Mean View Squeeze Unsqueeze ToCopy Clone Alias")
+_PER_LINE = 16
 
 
 class Term(NamedTuple):
@@ -26,33 +29,33 @@ class DeadTerm(Rule):
     def start(self) -> None:
         self.waiting: dict[Site, tuple[int, list[Term]]] = {}
         self.updated = self.consumed = 0
-        self.constants: dict[Site, float] = {}
-        self.steady: set[Site] = set()  # Where one has stayed the same from one run to the next.
-        self.guesses: dict[Cut, Site] = {}
+        self.runs: Counter[Site] = Counter()  # Since the last backward.
+        self.constants: dict[tuple[Site, int], Constant] = {}
+        self.guesses: dict[Cut, Constant] = {}
         self.dead: dict[Cut, tuple[Site, int]] = {}
         self.alive: set[tuple[Site, Cut]] = set()
 
     def op(self, op: Op) -> None:
-        """Numbers can't be followed through Python. One that changes at each step comes from the last to leave."""
+        """Look for a number that is added to the loss, and that has left a graph since the last backward."""
         escaped = self.lineage.escaped
         if not escaped or op.result.numel() != 1 or not op.result.requires_grad:
             return
         plain = op.args[:2] if op.stamp else [op.result]
         values = [value for value in plain if isinstance(value, float) or self._is_constant(value, op)]
         cuts = [cut for cut in escaped if cut.how != "discrete" and not cut.rejoined]
-        if values and cuts:
-            value = float(values[0].detach() if isinstance(values[0], Tensor) else values[0])
-            site = self.recorder.sites.here()
-            seen, before = site in self.constants, self.constants.get(site, value)
-            self.constants[site] = value
-            cut = max(cuts, key=lambda cut: cut.time)
-            if value == before and seen:
-                self.steady.add(site)
-            elif seen:
-                self.guesses[cut] = site
-            if value != before and op.stamp:
+        if not values or not cuts:
+            return
+        site = self.recorder.sites.here()
+        self.runs[site] += 1
+        if self.runs[site] > _PER_LINE:
+            return
+        constant = self.constants.setdefault((site, self.runs[site]), Constant())
+        value = float(values[0].detach() if isinstance(values[0], Tensor) else values[0])
+        if cut := constant.source(value, sorted(cuts, key=lambda cut: -cut.time), self.lineage.numbers):
+            self.guesses[cut] = constant
+            if op.stamp:
                 op.stamp.entered, op.stamp.mask = merged(op.stamp.entered, {cut: escaped[cut]}), -1
-            elif value != before and not op.inputs:
+            elif not op.inputs:
                 self.lineage.taints.set(op.result, {cut: escaped[cut]})
 
     def _is_constant(self, value: object, op: Op) -> bool:
@@ -61,6 +64,7 @@ class DeadTerm(Rule):
         return value.is_floating_point() and (not value.requires_grad or not op.stamp)
 
     def before_backward(self, backward: Backward) -> None:
+        self.runs.clear()
         if self.updated:
             self._judge()
         if backward.is_loss:
@@ -88,7 +92,7 @@ class DeadTerm(Rule):
     def finish(self, error: BaseException | None) -> None:
         self._judge()
         for cut, (site, mask) in self.dead.items():
-            if self.guesses.get(cut) in self.steady:
+            if cut in self.guesses and not self.guesses[cut].follows(cut):
                 continue
             if not cut.rejoined and (site, cut) not in self.alive and cut.site.origin is Origin.USER:
                 cause, fix = explain(cut)

@@ -10,6 +10,7 @@ from ..lineage import mask_of
 from ..sites import Site
 from .base import Rule
 from .intent import BORROWED, left_out_on_purpose, set_apart
+from .turns import Turns
 
 _IDLE = "gets gradients and never changes"
 _REGISTER = (
@@ -22,6 +23,7 @@ class Unheld(Rule):
     def start(self) -> None:
         self.idle: dict[Holder, tuple[int, int]] = {}  # Its latest steps with no gradient, and who got one instead.
         self.fresh = self.latest = 0
+        self.turns = Turns()
 
     def refused(self, tensors: list[Tensor]) -> None:
         for leaf in self.leaves if not tensors else ():
@@ -30,11 +32,14 @@ class Unheld(Rule):
 
     def before_backward(self, backward: Backward) -> None:
         self.fresh, self.latest = self.fresh | backward.mask, backward.mask or self.latest
+        self.turns.backward(backward)
 
     def cleared(self, mask: int, site: Site, replaced: bool) -> None:
         self.fresh |= mask if replaced else 0
+        self.turns.cleared(mask)
 
     def before_update(self, update: Update) -> None:
+        self.turns.update(update.fed)
         if update.holder:
             steps, others = self.idle.pop(update.holder, (0, 0))
             if not update.fed & self.fresh and len(self.idle) < 100:
@@ -49,7 +54,7 @@ class Unheld(Rule):
         idlers = [holder for holder in idlers if not holder.mask & self.findings.explained]
         used_once = Counter((leaf.born, leaf.shape) for leaf in self.leaves if leaf.backwards == 1)
         for leaf in self.unexplained():
-            if not leaf.signal or leaf.changed or leaf.bit & held:
+            if not leaf.signal or leaf.changed or leaf.bit & held or self.turns.may_be_waiting(leaf, held):
                 continue
             partner = next((other.holder for other in stepped if other.bit & leaf.company), None)
             idler = next((holder for holder in idlers if self.idle[holder][1] & leaf.bit), None)

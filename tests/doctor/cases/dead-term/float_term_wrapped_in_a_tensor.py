@@ -1,0 +1,24 @@
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+torch.manual_seed(0)
+
+
+def mlp(inputs, outputs):
+    return nn.Sequential(nn.Linear(inputs, 8), nn.Tanh(), nn.Linear(8, outputs))
+
+
+def batches(n=6):
+    return [(torch.randn(8, 4), torch.randint(2, (8,))) for _ in range(n)]
+
+
+model = mlp(4, 2)
+opt, log = torch.optim.Adam(model.parameters()), []
+for x, y in batches():
+    out = model(x)
+    size = out.pow(2).mean().item()  # <-
+    loss = F.cross_entropy(out, y) + torch.tensor(0.3 * size)
+    opt.zero_grad()
+    loss.backward()
+    opt.step()

@@ -1,0 +1,23 @@
+import torch
+from torch import nn
+
+torch.manual_seed(0)
+
+
+def mlp(inputs, outputs):
+    return nn.Sequential(nn.Linear(inputs, 8), nn.Tanh(), nn.Linear(8, outputs))
+
+
+def batches(n=6):
+    return [(torch.randn(8, 4), torch.randint(2, (8,))) for _ in range(n)]
+
+
+G, D = mlp(3, 4), mlp(4, 1)
+g_opt, d_opt = torch.optim.Adam(G.parameters()), torch.optim.Adam(D.parameters())
+for x, _ in batches(8):
+    d_opt.zero_grad()
+    fake = G(torch.randn(8, 3))
+    (D(fake).mean() - D(x).mean()).backward()
+    d_opt.step()
+    g_opt.zero_grad()
+    (-D(G(torch.randn(8, 3))).mean()).backward()  # <-
