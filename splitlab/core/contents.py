@@ -25,7 +25,9 @@ def checksum(tensor: Tensor) -> Any:
     raw = data.as_strided((data.numel(),), (1,)).resolve_conj().view(torch.uint8)
     if raw.storage_offset() % 8:
         raw = raw.clone()
-    if whole := len(raw) - len(raw) % _RUN:
+    # Changes within a run can cancel, as two counters' do, so a small tensor is read byte by byte.
+    if len(raw) > _SMALL:
+        whole = len(raw) - len(raw) % _RUN
         sums = raw[:whole].view(torch.int64).view(-1, _RUN // 8).sum(1)
         raw = torch.cat([sums.view(torch.uint8), raw[whole:]])
     return zlib.crc32(raw_bytes(raw.cpu()))

@@ -36,7 +36,7 @@ def fingerprint(value: Any, held: Collection[int] = ()) -> Any:
     """Equal before and after a call that changed nothing that ``value`` can reach, modules and weights aside."""
 
     def keep_out(part: Any) -> bool:
-        return isinstance(part, nn.Module | torch.Generator | weakref.ref) and part is not value
+        return isinstance(part, torch.Generator | weakref.ref) or (isinstance(part, nn.Module) and part is not value)
 
     def state(part: Any) -> Any:
         if isinstance(part, torch.Generator):
