@@ -58,12 +58,13 @@ class Staging:
 
     def _make_optimizers(self, saved: list[dict[str, Any]]) -> None:
         made = []
+        # Interrupts wait here: the first optimizer imports much of torch, and half an import can't be repeated.
+        for handle in reversed(self.handles) if self.optimizer else ():
+            names = [name for name in self.ledger.owned(handle) if name in self.ledger.parameters]
+            trainable = {name: self.ledger.parameters[name].requires_grad for name in names}
+            call = ("optimize", trainable, self.optimizer, self.scheduler, share_of(saved, names))
+            made.append(handle.post(call, account=SNAPSHOTS))
         with Interrupts(allowed=True):
-            for handle in reversed(self.handles) if self.optimizer else ():
-                names = [name for name in self.ledger.owned(handle) if name in self.ledger.parameters]
-                trainable = {name: self.ledger.parameters[name].requires_grad for name in names}
-                call = ("optimize", trainable, self.optimizer, self.scheduler, share_of(saved, names))
-                made.append(handle.post(call, account=SNAPSHOTS))
             for outcome in made:
                 outcome.result()
 
