@@ -49,6 +49,25 @@ def test_it_lands_on_the_first_lesson_and_needs_the_token(lab):
         expect(page.locator(".jp-Notebook h1").first).to_contain_text("Start here")
 
 
+def interrupt_and_restart(lab, lesson):
+    """Stop Run All just after its first cell. The kernel answers again, and a restart leaves no worker."""
+    lesson.command("notebook:clear-all-cell-outputs")
+    lesson.page.evaluate("() => void window.jupyterapp.commands.execute('notebook:run-all-cells')")
+    expect(lesson.notebook.locator(".jp-CodeCell .jp-InputPrompt").first).to_have_text(re.compile(r"\d"))
+    lesson.page.wait_for_timeout(1000)
+    lesson.command("notebook:interrupt-kernel")
+    session = "window.jupyterapp.shell.currentWidget.sessionContext"
+    lesson.page.evaluate(f"{session}.session.kernel.requestKernelInfo().then(() => 0)")
+    lesson.page.evaluate(f"{session}.restartKernel()")
+    eventually(lambda: not workers(lab))
+
+
+def run_again(lesson, cell):
+    cell.locator(".jp-InputPrompt").click()
+    lesson.command("notebook:run-cell")
+    lesson.wait_until_idle()
+
+
 def move_every_control(lesson, widget):
     """To both ends, and wait for each answer."""
     image = widget.locator("img").first
@@ -95,8 +114,11 @@ def test_a_lesson_shows_its_pictures_untrusted_then_runs_and_answers_its_control
         elif name != "00_start_here":
             assert len(move_every_control(lesson, widgets)) > 1
             lesson.screenshot("widget-dark", widgets)
+            run_again(lesson, lesson.notebook.locator(".jp-CodeCell:has(.jupyter-widgets)"))
+            expect(widgets.locator("img").first).to_be_visible()
         assert not workers(lab)
         lesson.theme("light")
+        interrupt_and_restart(lab, lesson)
 
 
 def drive_the_dashboard(lab, lesson, widget):
@@ -130,8 +152,7 @@ def drive_the_dashboard(lab, lesson, widget):
 
     start.click()
     see_the_curve_move()
-    lesson.notebook.locator(".jp-CodeCell", has_text="Dashboard(device)").locator(".jp-InputPrompt").click()
-    lesson.command("notebook:run-cell")
+    run_again(lesson, lesson.notebook.locator(".jp-CodeCell", has_text="Dashboard(device)"))
     expect(widget).to_contain_text("Press Start")
     eventually(lambda: not workers(lab))
 
@@ -140,3 +161,4 @@ def drive_the_dashboard(lab, lesson, widget):
     [running] = workers(lab)
     lesson.page.evaluate("window.jupyterapp.shell.currentWidget.sessionContext.restartKernel()")
     eventually(lambda: not running.is_running() or running.status() == psutil.STATUS_ZOMBIE)
+    lesson.wait_until_idle()
