@@ -187,14 +187,15 @@ def test_memory_is_bounded_over_ten_thousand_steps():
             loss.item()
 
     with sl.diagnose() as report:
-        steps(8_000)
-        tracemalloc.start()
-        steps(500)
+        tracemalloc.start()  # From the start: a table that is rebuilt later would otherwise look like growth.
+        steps(5_000)
+        gc.collect()
         early, _ = tracemalloc.get_traced_memory()
-        steps(1_500)
+        steps(5_000)
+        gc.collect()
         late, _ = tracemalloc.get_traced_memory()
         tracemalloc.stop()
-    assert late - early < 20_000
+    assert late - early < 12 * 5_000
     assert (report.backwards, report.updates, report.findings) == (10_000, 10_000, [])
 
 
@@ -286,7 +287,8 @@ def test_a_compiled_optimizer_step_counts_as_a_change():
             optimizer.zero_grad()
             model(torch.randn(6, 4)).sum().backward()
             step()
-    assert not report.findings and report.unseen
+    # Whether the optimizer's hooks are compiled away, which makes the step unseen, depends on the Python version.
+    assert not report.findings and (report.unseen or report.updates == 3)
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script")

@@ -62,7 +62,7 @@ def explorer() -> Explorer:
         parts = [Part("front", LAYERS[:after]), Part("back", LAYERS[after:], f"out.backward([{v1:g}, {v2:g}])")]
         draw_parts(parts, [("activation", "its gradient" if carry else None)], top)
         sizes = [sum(p.numel() for p in layer.parameters()) for layer in model]
-        ax.bar(range(len(found)), found, color=palette.BACKWARD, label="through the cut")
+        ax.bar(range(len(found)), found.numpy(), color=palette.BACKWARD, label="through the cut")
         ax.plot(expected, "o", ms=5, color=palette.INK, mfc="none", label="v × Jacobian, uncut")
         ax.axvline(sum(sizes[:after]) - 0.5, color=palette.GREY, ls="--", label="the cut")
         middles = [sum(sizes[:layer]) + (sizes[layer] - 1) / 2 for layer in (0, 2, 4)]
