@@ -13,8 +13,8 @@ from ..core.errors import SplitlabError
 from ..core.internals.modules import gradient_hooks
 from ..core.nest import map_tensors, tensors_in
 from ..core.text import listing
-from .engine.ambient import read_streams, write_streams
 from .engine.losses import join
+from .tracing.chance import all_streams, set_all_streams, streams_kept
 
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 _WAY_OUT = "Use microbatches=1."
@@ -71,18 +71,14 @@ class RowCheck:
         if (key := (layout, tuple(inputs[1]), modes)) in self.divisible:
             return self.divisible[key]
         self.refuse_batchnorm()
-        streams = read_streams()
-        devices = {tensor.device for tensor in self.model.parameters() if tensor.is_cuda}
-        try:
-            with torch.random.fork_rng(devices), torch.no_grad(), without_autocast():
-                verdict = self._try(take_rows(inputs, torch.linspace(0, size - 1, min(size, 4)).long()), devices)
-        finally:
-            write_streams(streams)
+        devices = {tensor.device for tensor in self.model.parameters()}
+        with streams_kept(devices), torch.no_grad(), without_autocast():
+            verdict = self._try(take_rows(inputs, torch.linspace(0, size - 1, min(size, 4)).long()), devices)
         if verdict is not None:
             self.divisible = {**dict(list(self.divisible.items())[-15:]), key: verdict}
         return verdict is not False
 
-    def _try(self, inputs: Any, gpus: set[torch.device]) -> bool | None:
+    def _try(self, inputs: Any, devices: set[torch.device]) -> bool | None:
         """Whether the model takes part of a batch. None if the rows were all alike, so that mixing wouldn't show."""
         first = next(self.model.parameters(), torch.empty(0))
         inputs = map_tensors(lambda tensor: tensor.to(first.device), inputs)
@@ -103,21 +99,16 @@ class RowCheck:
         before = _checksums(twin)
 
         def run(rows: Any) -> Any:
-            write_streams(streams)
-            for gpu, state in gpu_start.items():
-                torch.cuda.set_rng_state(torch.tensor(state, dtype=torch.uint8), gpu)
+            set_all_streams(streams)
             args, kwargs = take_rows(inputs, rows)
             return twin(*args, **kwargs)
 
-        def gpu_streams() -> dict[torch.device, list[int]]:
-            return {gpu: torch.cuda.get_rng_state(gpu).tolist() for gpu in gpus}
-
-        streams, gpu_start, size = read_streams(), gpu_streams(), row_count(inputs)
+        streams, size = all_streams(devices), row_count(inputs)
         try:
             whole = tensors_in(run(slice(None)))
         except Exception:  # An input only looks batched, as a square mask does when the sizes happen to agree.
             return False
-        random = (read_streams(), gpu_streams()) != (streams, gpu_start)
+        random = all_streams(devices) != streams
         if changed := [name for name, now in _checksums(twin).items() if before.get(name, now) != now]:
             raise SplitlabError(
                 f"forward updates {listing(changed, 3)}, which would happen once for each micro-batch. {_WAY_OUT}"
