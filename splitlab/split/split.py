@@ -8,6 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from ..core.boundary import continue_backward, grad_sources
+from ..core.errors import SplitlabError
+from ..core.internals.modules import gradient_hooks
 from ..core.nest import map_tensors, tensors_in
 from ..link.codecs import check_codec
 from .engine.losses import Loss
@@ -86,12 +88,27 @@ class Split(Trainer):
         run = Pass(self._placement, self._partition, parts)
         with run, self._placement.attempt():
             loss, grads = run.backward(self._site, self.loss, y, scale)
+            self._refuse_hooks_on_tied_weights()
             # The inputs may come from a graph of the user's own.
             sources = [source for part in parts for source in grad_sources(part)]
             continue_backward(sources, [grad for part in grads for grad in part])
         if self._site.read_weights:  # A second call of the model may have moved running statistics.
             self._placement.ledger.send_edits(thorough=True)
         return loss
+
+    def _refuse_hooks_on_tied_weights(self) -> None:
+        """Each stage runs a backward pass of its own. This follows the pass, since a loss can tie further weights."""
+        ledger, handles = self._placement.ledger, self._placement.handles
+        for name, weight in ledger.parameters.items():
+            if gradient_hooks(weight):
+                users = sum(
+                    any(weight is held for held in h.module.parameters()) for h in handles if h.module is not None
+                )
+                if max(users, len(ledger.holders[name])) > 1:
+                    raise SplitlabError(
+                        f"{name!r} is used on both sides of a cut, so its gradient hook would see each side's share "
+                        "and never their sum. Remove the hook, or cut where all uses of that weight lie on one side."
+                    )
 
     def _forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         run = Pass(self._placement, self._partition, [(args, kwargs)])

@@ -328,3 +328,15 @@ def test_a_buffer_can_still_be_resized(worker):
         split.step(*batch())
     model(batch()[0])
     assert len(model[3].seen) == 201
+
+
+def test_a_gradient_hook_on_a_tied_weight_is_refused(worker):
+    model = nn.Sequential(nn.Linear(6, 6), nn.Tanh(), nn.Linear(6, 6), nn.Linear(6, 6))
+    model[3].weight = model[0].weight
+    plain = Plain(model)
+    for each in (model, plain.model):
+        each[0].weight.register_hook(lambda grad: grad.clamp(-0.01, 0.01))
+    for devices, at in ((["cpu", worker], "1"), (["cpu", "cpu"], "1"), (["cpu", worker, "cpu"], ["1", "2"])):
+        with split_of(model, *devices, at=at) as split, pytest.raises(sl.SplitlabError, match="gradient hook"):
+            split.step(*batch())
+    assert_same_state(model, plain.model)
