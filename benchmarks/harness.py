@@ -42,3 +42,9 @@ def row(case, ours, beside, theirs, at_most=None, unit="s"):
     ratio = ours / theirs
     target = "" if at_most is None else f"≤ {at_most:.3g}: {'met' if ratio <= at_most else '**missed**'}"
     print(f"| {case} | {show(ours)} | {beside} | {show(theirs)} | {ratio:.3g} | {target} |", flush=True)
+
+
+def growth(case, make, size, rounds=5):
+    """One line for a job at ten times `size`, beside ten times its cost at `size`. `make(size)` returns the call."""
+    found = race({"small": make(size), "large": make(10 * size)}, rounds)
+    row(f"{case}: {10 * size:,}", found["large"], f"ten times {size:,}", 10 * found["small"], at_most=1.25)
