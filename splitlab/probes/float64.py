@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from ..core.draws import with_same_draws
 from ..core.nest import map_tensors, tensors_in
+from ..core.streams import with_same_draws
 from .paths import paths
 
 _WIDER = {

@@ -98,8 +98,8 @@ def _verdict(search: Search) -> GradientCheck:
 
     if not all(torch.allclose(subject.run(), first, rtol=1e-11, atol=1e-13) for _ in range(12)):
         return GradientCheck(
-            "The output changes from run to run, so finite differences mean nothing. The cause is randomness that "
-            "isn't torch's own (random, NumPy, a Generator), or state that each call changes. Hold it fixed.",
+            "The output changes from run to run, so finite differences mean nothing. The cause is a random generator "
+            "other than the global ones, or state that each call changes. Hold it fixed.",
             "random",
         )
     if found.cause != "kink":

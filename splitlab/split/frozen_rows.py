@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from ..core.boundary import Boundary
-from ..core.draws import with_same_draws
 from ..core.errors import SplitlabError
 from ..core.nest import map_tensors, tensors_in
+from ..core.streams import with_same_draws
 from .frozen_backend import WHOLE_BATCH, BackEnd
 
 

@@ -12,9 +12,9 @@ from ..core.contents import checksum
 from ..core.errors import SplitlabError
 from ..core.internals.modules import gradient_hooks
 from ..core.nest import map_tensors, tensors_in
+from ..core.streams import read_streams, streams_kept, write_streams
 from ..core.text import listing
 from .engine.losses import join
-from .tracing.chance import all_streams, set_all_streams, streams_kept
 
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 _WAY_OUT = "Use microbatches=1."
@@ -99,16 +99,16 @@ class RowCheck:
         before = _checksums(twin)
 
         def run(rows: Any) -> Any:
-            set_all_streams(streams)
+            write_streams(streams)
             args, kwargs = take_rows(inputs, rows)
             return twin(*args, **kwargs)
 
-        streams, size = all_streams(devices), row_count(inputs)
+        streams, size = read_streams(devices), row_count(inputs)
         try:
             whole = tensors_in(run(slice(None)))
         except Exception:  # An input only looks batched, as a square mask does when the sizes happen to agree.
             return False
-        random = all_streams(devices) != streams
+        random = read_streams(devices) != streams
         if changed := [name for name, now in _checksums(twin).items() if before.get(name, now) != now]:
             raise SplitlabError(
                 f"forward updates {listing(changed, 3)}, which would happen once for each micro-batch. {_WAY_OUT}"

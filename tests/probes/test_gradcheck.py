@@ -107,7 +107,7 @@ FAULTS = {
         function(lambda x: torch.from_numpy(x.detach().numpy().astype("f") ** 2 + 9), lambda x, grad: 2 * x * grad),
         [0.7, 1.3, 2.9, 0.1, 0.2],
     ),
-    "python's random": ("random", lambda x: x * random.random(), [1.0]),
+    "a generator of its own": ("random", lambda x, rng=random.Random(0).random: x * rng(), [1.0]),
     "overflow": ("nan", lambda x: (1 + x.exp()).log(), [1.0, 800.0]),
     "nan": ("nan", torch.log, [1.0, -1.0]),
 }
@@ -119,6 +119,10 @@ def test_it_names_the_cause(case):
     verdict = sl.check_gradients(fn, torch.tensor(x))
     assert not verdict
     assert verdict.cause == cause, verdict
+
+
+def test_pythons_random_is_held_fixed_too():
+    assert sl.check_gradients(lambda x: x * random.random(), torch.ones(1))
 
 
 def test_it_names_a_parameter_and_a_nested_input():

@@ -9,11 +9,12 @@ from torch import Tensor, nn
 from ...core.contents import mark
 from ...core.internals.modules import gradient_hooks
 from ...core.nest import tensors_in
+from ...core.streams import Streams, differing, read_streams, write_streams
 from ...link.client import Worker
 from ...link.pickling import Packed, pack
-from .ambient import Streams, differing, read_modes, read_streams, write_streams
 from .attributes import Change, follow
 from .hosted import HostedStage
+from .modes import read_modes
 from .stage import Call, Stage
 from .timeline import KINDS, Span, Timeline
 

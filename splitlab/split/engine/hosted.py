@@ -8,11 +8,12 @@ from torch import Tensor
 
 from ...core.errors import SplitlabError
 from ...core.nest import map_tensors
+from ...core.streams import SEEDERS, Streams, differing, read_streams, write_streams
 from ...link.codecs import Lossy
 from ...link.pickling import is_library_function, unpack
-from .ambient import Streams, differing, read_streams, seed_streams, under_modes, write_streams
 from .attributes import AttributeWatch, Change, HookWatch, fingerprint
 from .losses import Grads, JoinedLoss, evaluate
+from .modes import under_modes
 from .stage import Call, Stage, Weighing
 
 
@@ -43,7 +44,8 @@ class HostedStage(Stage):
         return time.perf_counter()
 
     def seed(self, seed: int, streams: list[str]) -> None:
-        seed_streams(seed, streams)
+        for name in streams:
+            SEEDERS[name](seed)
         if self.device.type == "cuda":
             torch.cuda.manual_seed_all(seed)
 

@@ -11,11 +11,11 @@ from torch import Tensor, nn
 
 from ...core.errors import SplitlabError
 from ...core.interrupts import Interrupts
+from ...core.streams import derive_seed
 from ...core.text import listing
 from ...link.client import Worker
 from ...link.errors import WorkerLost
 from . import snapshots
-from .ambient import derive_seed
 from .optimizing import MakeOptimizer, MakeScheduler
 from .staging import Place, Staging
 

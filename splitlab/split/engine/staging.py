@@ -8,8 +8,8 @@ import torch
 from torch import nn
 
 from ...core.interrupts import Interrupts
+from ...core.streams import SEEDERS, derive_seed
 from ...link.client import Worker
-from .ambient import STREAMS, derive_seed
 from .handles import Handle, Outcome, RemoteHandle
 from .hosted import HostedStage
 from .ledger import SNAPSHOTS, Ledger
@@ -92,7 +92,7 @@ class Staging:
         """A worker that runs at the same time as this process can't share its random streams, nor can a GPU."""
         if isinstance(handle, RemoteHandle) and (own_streams or handle.device.type != "cpu"):
             handle.ahead.append(
-                ("seed", derive_seed(self.steps, self.passes, handle.index), STREAMS if own_streams else [])
+                ("seed", derive_seed(self.steps, self.passes, handle.index), list(SEEDERS) if own_streams else [])
             )
 
     def new_timeline(self) -> None:

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from ...core.interrupts import Interrupts
 from ...core.nest import map_tensors
+from ...core.streams import streams_kept
 from ...link.pickling import Packed, pack, unpack
 from ..engine.ledger import SNAPSHOTS
-from ..tracing.chance import streams_kept
 from .changes import fresh_copy
 
 _shared: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()

@@ -6,9 +6,9 @@ from torch import Tensor, nn
 
 from ...core.boundary import Boundary
 from ...core.nest import tensors_in
+from ...core.streams import read_streams
 from ..engine.losses import Loss, evaluate
 from ..engine.stage import Stage
-from ..tracing.chance import all_streams
 from .outline import Outline, digest
 from .recording import Recording
 
@@ -39,7 +39,7 @@ class Side(Stage):
 
     def read_chance(self) -> dict[str, Any]:
         """The random streams, with that of this side's GPU under a name that the other side understands."""
-        streams = all_streams([self.device])
+        streams = read_streams([self.device])
         return streams | {"gpus": list(streams["gpus"].values())}
 
     def draws_since(self, chance: dict[str, Any]) -> list[str]:

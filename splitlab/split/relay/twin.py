@@ -14,13 +14,13 @@ from ...core.internals.precision import dtypes_of
 from ...core.internals.tensors import version_of
 from ...core.interrupts import Interrupts
 from ...core.nest import map_tensors
+from ...core.streams import streams_kept, write_streams
 from ...core.walk import walk
 from ...link.pickling import unpack
 from ..engine.attributes import AttributeWatch, HookWatch, fingerprint
 from ..engine.hosted import HostedStage
 from ..engine.losses import Grads
 from ..engine.stage import Stage
-from ..tracing.chance import set_all_streams, streams_kept
 from .changes import Copies, fresh_copy
 from .outline import carried, first_difference
 from .parcels import Block, Label, unwrap
@@ -72,7 +72,7 @@ class Twin(Side, HostedStage):
         self._origin, self._recording = origin, Recording()
         with streams_kept([self.device]):
             gpus = zip([self.device] * (self.device.type == "cuda"), origin["chance"]["gpus"], strict=False)
-            set_all_streams(origin["chance"] | {"gpus": dict(gpus)})
+            write_streams(origin["chance"] | {"gpus": dict(gpus)})
             chance = self.read_chance()
             self._recording.run(lambda: Stage.forward(self, key, call, {}), **origin["settings"])
             self._draws = self.draws_since(chance)

@@ -14,7 +14,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from ...core.nest import tensors_in
-from . import chance
+from ...core.streams import python_streams
 from .aliases import aliased
 from .ghost import Ghost
 from .notes import NEW, Relative, encode
@@ -40,7 +40,7 @@ class Recorder(Watcher):
         self.answers: dict[str, Any] = {}
 
     def start_recording(self, index: int) -> None:
-        self.answers, self.streams = {}, chance.python_streams()
+        self.answers, self.streams = {}, python_streams()
         for (module, key), stage in self.plan.slots.items():
             if stage == index:
                 attributes, site = vars(self.model.get_submodule(module)), slot_site(module, key)
@@ -106,8 +106,8 @@ class Recorder(Watcher):
             if not cut.described.isdisjoint(names) and all(tensor is not other for other in tensors)
         }
         segment: dict[str, Any] = {"answers": self.answers}
-        if (streams := chance.python_streams()) != self.streams:
-            segment["streams"] = {"start": chance.as_json(self.streams), "end": chance.digest(streams)}
+        if (streams := python_streams()) != self.streams:
+            segment["streams"] = {"start": self.streams, "end": streams}
         notes = {
             "inputs": earlier["inputs"],
             "segments": [*earlier["segments"], segment],

@@ -10,8 +10,7 @@ from torch import Tensor, nn
 
 from ...core.internals.calls import has_backward_hooks, has_hooks
 from ...core.nest import map_tensors, tensors_in
-from ..engine.ambient import Streams
-from .chance import all_streams, set_all_streams, streams_kept
+from ...core.streams import Streams, read_streams, streams_kept, write_streams
 from .names import CannotCut, nearest_first, offer
 from .notes import encode
 from .places import possible
@@ -30,9 +29,9 @@ _OTHER_RESULT = (
 
 def surveyed(sandbox: Sandbox, cuts: list[str]) -> Survey:
     """This draws from the random streams."""
-    start = all_streams(sandbox.devices)
+    start = read_streams(sandbox.devices)
     for _ in range(2):
-        set_all_streams(start)
+        write_streams(start)
         with sandbox.trial():
             survey = Survey(sandbox, cuts)
             survey.run()
@@ -56,7 +55,7 @@ def updated(plan: Plan, model: nn.Module, args: tuple[Any, ...], kwargs: dict[st
 def _covering(plan: Plan, sandbox: Sandbox, familiar: bool) -> Plan:
     with streams_kept(sandbox.devices):
         for _ in range(_DRAWS):
-            start = all_streams(sandbox.devices)
+            start = read_streams(sandbox.devices)
             survey = surveyed(sandbox, [cut.name for cut in plan.cuts])
             with streams_kept(sandbox.devices):
                 plan, familiar = Rehearsal(survey, start).extend(plan, familiar), True
@@ -132,12 +131,12 @@ class Rehearsal:
 
     def _perform(self, run: Callable[..., Any]) -> Outcome:
         sandbox = self.sandbox
-        set_all_streams(self.start)
+        write_streams(self.start)
         with sandbox.trial():
             output = run(*sandbox.inputs())
             effects = {key: _outline(contents) for key, contents in sandbox.snapshot.changes().items()}
             tensors = [tensor.detach() for tensor in tensors_in(output)]
-            return Outcome(_outline(output), tensors, all_streams(sandbox.devices), effects)
+            return Outcome(_outline(output), tensors, read_streams(sandbox.devices), effects)
 
     def _whole(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         # On several devices the model runs only with a survey's help.

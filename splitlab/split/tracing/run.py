@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from ...core.errors import SplitlabError
 from ...core.internals.calls import become, leave
 from ...core.nest import tensors_in
-from . import chance
+from ...core.streams import differing, python_streams, read_streams, write_streams
 from .aliases import check_unwritten
 from .effects import Snapshot
 from .ghost import Ghost, Unforeseen, ghost, running
@@ -152,7 +152,7 @@ class Run(Recorder):
         segment = self.notes["segments"][self.segment]
         self.given, self.answers = segment["answers"], {}
         if "streams" in segment:
-            chance.set_from_json(segment["streams"]["start"])
+            write_streams(segment["streams"]["start"])
         for (module, key), stage in self.plan.slots.items():
             if stage == self.segment:
                 attributes, site = vars(self.model.get_submodule(module)), slot_site(module, key)
@@ -182,7 +182,7 @@ class Run(Recorder):
 
     def _next_segment(self) -> None:
         segment = self.notes["segments"][self.segment]
-        same_draws = "streams" not in segment or segment["streams"]["end"] == chance.digest(chance.python_streams())
+        same_draws = "streams" not in segment or segment["streams"]["end"] == python_streams()
         arrives = self.segment + 1 == self.index
         awaited = [*self.notes["crossing"], *self.notes["forms"]] if arrives else []
         found = all(isinstance(self.ghosts.get(name), Ghost) for name in awaited)
@@ -203,12 +203,10 @@ class Run(Recorder):
 
     def _prepare_undo(self, devices: list[torch.device]) -> None:
         """A replay runs no operation, but its Python may draw, reseed, or change objects a second time."""
-        draws = any("streams" in segment for segment in self.notes["segments"])
-        on_gpu = any(device.type == "cuda" for device in devices)
-        self.kept: Any = chance.all_streams(devices) if draws or on_gpu else torch.get_rng_state()
+        self.kept = read_streams(devices)
         if self.plan.effects:
             self.snapshot = Snapshot([self.model, *(m for name, m in self.modules.items() if name in self.plan.opened)])
 
     def _stop_replaying(self) -> None:
-        (torch.set_rng_state if isinstance(self.kept, Tensor) else chance.set_all_streams)(self.kept)
+        write_streams(differing(self.kept, read_streams(self.kept["gpus"])))
         self.replayed = self.snapshot.changes() if self.snapshot is not None else None

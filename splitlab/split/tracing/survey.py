@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from ...core.internals.calls import BOOKKEEPING, is_transform, memory_of, uncompiled
 from ...core.internals.tensors import version_of
 from ...core.nest import map_tensors, tensors_in
-from .chance import python_streams
+from ...core.streams import python_streams
 from .effects import changed_keys
 from .ghost import form_only
 from .notes import encode
