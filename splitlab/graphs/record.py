@@ -14,6 +14,7 @@ from torch import nn
 from torch.autograd.graph import Node
 
 from ..core.internals.anatomy import base_of, birth, next_birth, without_overrides
+from ..core.internals.freeing import touched
 from ..core.nest import tensors_in
 from .data import Call, Path
 from .hooks import Passing
@@ -73,9 +74,10 @@ def record(model: Model) -> Iterator[None]:
             line.switch(line.paths[-1][:-1])
         with without_overrides():
             # The timeline lives as long as the graph. It goes on a view's base too: changing a view replaces its node.
-            for tensor in (each for result in tensors_in(output) for each in (result, base_of(result))):
-                if tensor.grad_fn is not None:
-                    tensor.grad_fn.metadata.setdefault(_KEY, {})[line] = None  # type: ignore[attr-defined]
+            for node in {each.grad_fn for result in tensors_in(output) for each in (result, base_of(result))}:
+                if node is not None:
+                    node.metadata.setdefault(_KEY, {})[line] = None  # type: ignore[attr-defined]
+                    touched(node)
 
     with contextlib.ExitStack() as hooks:
         for module in names:

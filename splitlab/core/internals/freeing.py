@@ -4,6 +4,7 @@ From torch 2.13 on, a node that has had a Python object is freed by recursion, s
 thousands of nodes deep crashes the process. A node that holds its inputs in a ``_Later`` hands them to a loop.
 """
 
+import random
 import threading
 from collections.abc import Sequence
 
@@ -11,6 +12,7 @@ from torch.autograd.graph import Node
 
 _SAFE_DEPTH = 500
 _KEY = "splitlab.inputs"
+_chance = random.Random(0).random
 
 
 class _Later:
@@ -34,6 +36,16 @@ class _Later:
 def break_path_at(node: Node) -> None:
     """Have ``node``'s inputs freed by a loop. It holds them anyway, so nothing lives any longer for this."""
     node.metadata[_KEY] = _Later(node.next_functions)  # type: ignore[index]
+
+
+def touched(node: Node) -> None:
+    """Call this for a node that Python has looked at while its graph may still grow.
+
+    No walk tells how deep that graph will be, so long paths are broken at random. One of 2,000 such nodes stays whole
+    with a chance of 1 in 10**13.
+    """
+    if _chance() < 1 / 64:
+        break_path_at(node)
 
 
 def make_safe_to_free(order: Sequence[Node]) -> None:

@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import random
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
@@ -12,7 +11,7 @@ from torch._C._dynamo import eval_frame
 from torch.autograd.graph import Node
 from torch.overrides import TorchFunctionMode
 
-from .freeing import break_path_at
+from .freeing import touched
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -21,21 +20,15 @@ SET_GRAD_ENABLED = "_set_grad_enabled"
 UNSCALE = "_amp_foreach_non_finite_check_and_unscale_"
 PROFILER_OPS = ("_record_function_enter_new", "_record_function_exit._RecordFunction")
 
-_chance = random.Random(0).random
 unobserved = torch._C.DisableTorchFunction
 LeafNode: type = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
 _READABLE = {torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.complex64, torch.complex128}
 
 
 def attach(node: Node, key: str, note: object) -> None:
-    """Put ``note`` in the node's metadata, which touches the node: see ``freeing``.
-
-    No walk tells how deep a growing graph is, so long paths are broken at random. One of 2,000 nodes stays whole
-    with a chance of 1 in 10**13.
-    """
+    """Put ``note`` in the node's metadata."""
     node.metadata[key] = note  # type: ignore[index]
-    if _chance() < 1 / 64:
-        break_path_at(node)
+    touched(node)
 
 
 def function_of(node: Node) -> Any:
