@@ -55,8 +55,13 @@ def base_of(tensor: Tensor) -> Tensor:
     return tensor if tensor._base is None else tensor._base
 
 
+def memory_of(tensor: Tensor) -> int:
+    """A number that two living tensors have in common if they are views of the same memory."""
+    return tensor.untyped_storage()._cdata if torch._C._has_storage(tensor) else id(tensor)
+
+
 def storages_of(tensor: Tensor) -> dict[int, int]:
-    """The bytes of each block of memory that ``tensor`` keeps alive, by a key that its views share."""
+    """The bytes of each block of memory that ``tensor`` keeps alive, by its :func:`memory_of`."""
     if hasattr(tensor, "__tensor_flatten__"):
         parts = [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
     elif torch._C._functorch.is_functorch_wrapped_tensor(tensor):

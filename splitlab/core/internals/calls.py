@@ -43,14 +43,6 @@ def unsaved_buffers(module: nn.Module) -> set[str]:
     return module._non_persistent_buffers_set
 
 
-def memory_of(tensor: Tensor) -> int:
-    """A number that two living tensors have in common if they are views of the same memory."""
-    try:
-        return tensor.untyped_storage()._cdata
-    except (NotImplementedError, RuntimeError):  # Sparse and batched tensors have no storage.
-        return id(tensor)
-
-
 def set_version(tensor: Tensor, version: int) -> None:
     """Only for a tensor that again has the values that it had at ``version``."""
     if not tensor.is_inference():

@@ -11,8 +11,7 @@ from torch.autograd.graph import Node
 
 from ...core.boundary import Boundary
 from ...core.errors import SplitlabError
-from ...core.internals.anatomy import birth, results_of
-from ...core.internals.calls import memory_of
+from ...core.internals.anatomy import birth, memory_of, results_of
 from ...core.internals.observing import LeafNode, function_of
 from ...core.internals.saved import hides_slots, saved_slots
 from ...core.internals.settings import is_readable, keeps_secrets, settings_of

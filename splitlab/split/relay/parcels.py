@@ -10,8 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from ...core.internals.anatomy import storages_of
-from ...core.internals.calls import memory_of
+from ...core.internals.anatomy import memory_of, storages_of
 
 T = TypeVar("T")
 _ALIGNMENT = 64

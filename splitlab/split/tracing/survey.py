@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...core.internals.calls import BOOKKEEPING, is_transform, memory_of, uncompiled
+from ...core.internals.anatomy import memory_of
+from ...core.internals.calls import BOOKKEEPING, is_transform, uncompiled
 from ...core.internals.tensors import version_of
 from ...core.nest import map_tensors, tensors_in
 from ...core.streams import python_streams
