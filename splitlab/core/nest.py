@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import types
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from torch import Tensor
@@ -44,6 +44,26 @@ def map_tensors(fn: Callable[[Tensor], Any], nest: Any, _open: tuple[int, ...] =
     inside = (*_open, id(nest))
     changed = {key: new for key, old in children(nest).items() if (new := map_tensors(fn, old, inside)) is not old}
     return _replace(nest, changed) if changed else nest
+
+
+def _python_step(name: str, container: Any, key: Any) -> str:
+    return f"{name}[{key!r}]" if hasattr(container, "__getitem__") else f"{name}.{key}"
+
+
+def named_in(
+    nest: Any, name: str = "", step: Callable[[str, Any, Any], str] = _python_step, _open: tuple[int, ...] = ()
+) -> Iterator[tuple[str, Tensor]]:
+    """The tensors in ``nest``, each named by the Python that reaches it, or by ``step(name, container, key)``.
+
+    >>> import torch
+    >>> dict(named_in({"a": [None, torch.ones(1)]}, "batch"))
+    {"batch['a'][1]": tensor([1.])}
+    """
+    if isinstance(nest, Tensor):
+        yield name, nest
+    elif type(nest) not in _ATOMS and id(nest) not in _open:
+        for key, item in children(nest).items():
+            yield from named_in(item, step(name, nest, key), step, (*_open, id(nest)))
 
 
 def children(nest: Any) -> dict[Any, Any]:

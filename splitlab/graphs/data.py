@@ -48,6 +48,8 @@ class Node(NamedTuple):
     inputs: tuple[int, ...]
     """Positions in ``Graph.nodes``."""
     saved: tuple[Saved, ...]
+    opaque: bool
+    """Whether PyTorch hides what it saved."""
     outputs: tuple[str, ...]
     """The outputs that depend on it: the first ``MOST_OWNERS`` of them."""
     has_grad: bool

@@ -19,13 +19,13 @@ class Holdings:
 
     def __init__(self, known: Iterable[tuple[str | None, Tensor]]) -> None:
         self.names: dict[int, str | None] = {}
-        self.owners: dict[int, Tensor] = {}
+        self.owners: dict[int, list[Tensor]] = {}
         self.keys: dict[int, int] = {}
         self.checkpoints: set[object] = set()
         for name, tensor in known:
             self.names.setdefault(id(tensor), name)
             for storage in storages_of(tensor):
-                self.owners.setdefault(storage, tensor)
+                self.owners.setdefault(storage, []).append(tensor)
 
     def of(self, node: Node) -> Iterator[Saved]:
         for slot in saved_slots(node):
@@ -49,14 +49,7 @@ class Holdings:
         if _is_python_number(tensor):
             return Saved(slot, state, "number")
         storages = storages_of(tensor)
-        owner = base_of(tensor)
-        if id(tensor) in self.names:
-            owner = tensor
-        elif id(owner) not in self.names:
-            twin = self.owners.get(next(iter(storages), 0))
-            # Two slices of one data set share a storage, and are not each other.
-            if twin is not None and (isinstance(twin, nn.Parameter) or _region(twin) == _region(tensor)):
-                owner = twin
+        owner = self._owner(tensor, storages, computed=slot.startswith("result") or tensor.grad_fn is not None)
         kind: Kind = "activation"
         if isinstance(owner, nn.Parameter):
             kind = "parameter"
@@ -66,6 +59,20 @@ class Holdings:
         # Addresses differ from run to run, so number the storages as they come.
         numbered = tuple((self.keys.setdefault(key, len(self.keys)), held) for key, held in storages.items())
         return Saved(slot, state, kind, self.names.get(id(owner)), shape_of(tensor), size, str(tensor.device), numbered)
+
+    def _owner(self, tensor: Tensor, storages: dict[int, int], computed: bool) -> Tensor:
+        """The known tensor that ``tensor`` stands for, or else its own base."""
+        base = base_of(tensor)
+        for known in (tensor, base):
+            if id(known) in self.names:
+                return known
+        for twin in self.owners.get(next(iter(storages), 0), ()):
+            if isinstance(twin, nn.Parameter):
+                return twin
+            # Two slices of one data set are not each other, and a result is not the leaf that was detached from it.
+            if _region(twin) == _region(tensor) and not (computed and twin.is_leaf):
+                return twin
+        return base
 
 
 def _region(tensor: Tensor) -> tuple[int, int]:

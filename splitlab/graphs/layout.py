@@ -9,6 +9,7 @@ Pair = tuple[int, int]
 
 FRAME_MARGIN = 16
 MOST_LAYERED = 1000  # With more boxes, Graphviz prints a warning.
+_MOST_STRAIGHTENED = 100
 _GAP = 26
 _WIDEST = 1600
 _MOST_ROWS_CROSSED = 2500
@@ -49,13 +50,17 @@ def _rows_crossed(rows: list[int], edges: list[Pair]) -> int:
 def _layered(sizes: Sequence[Size], frames: Sequence[int | None], edges: list[Pair], rows: list[int]) -> Placement:
     import pygraphviz
 
-    lines = [f'nodesep=0.3; ranksep={_GAP / 72}; node [shape=box, label="", fixedsize=true]; edge [dir=none];']
+    # With Graphviz's own searchsize of 30, finding the same layout for a big graph takes twice as long.
+    lines = [f"nodesep=0.3; ranksep={_GAP / 72}; searchsize={MOST_LAYERED * 100};"]
+    lines.append('node [shape=box, label="", fixedsize=true]; edge [dir=none];')
+    # Heavy edges keep the longest path straight. Over many blocks they make the picture drift sideways.
+    heavy = 8 if len(sizes) <= _MOST_STRAIGHTENED else 1
     for number, ((width, height), frame) in enumerate(zip(sizes, frames, strict=True)):
         line = f"{number} [width={width / 72:.4f}, height={height / 72:.4f}];"
         lines.append(line if frame is None else f"subgraph cluster{frame} {{ margin={FRAME_MARGIN + 14}; {line} }}")
     for number, (upper, lower) in enumerate(edges):
-        # Heavy edges keep the longest path straight. The plain format has no edge ids, so the colour is one.
-        weight = 8 if rows[upper] and rows[lower] == rows[upper] + 1 else 1
+        weight = heavy if rows[upper] and rows[lower] == rows[upper] + 1 else 1
+        # The plain format has no edge ids, so the colour is one.
         lines.append(f'{upper} -> {lower} [weight={weight}, color="#{number:06}"];')
     plain = pygraphviz.AGraph(string="\n".join(["digraph {", *lines, "}"])).draw(format="plain", prog="dot").decode()
 

@@ -5,19 +5,18 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ..core.nest import children
+from ..core.nest import named_in
 
 Model = nn.Module | Mapping[str, nn.Module | Tensor] | None
 
 
-def named_outputs(nest: Any, name: str = "", _open: tuple[int, ...] = ()) -> Iterator[tuple[str, Tensor]]:
-    """The tensors in ``nest``, each named after the way to it. A bare tensor's name is empty."""
-    if isinstance(nest, Tensor):
-        yield name, nest
-    elif id(nest) not in _open:
-        for key, item in children(nest).items():
-            inner = f"{name or 'output'}[{key}]" if isinstance(key, int) else _join(name, str(key))
-            yield from named_outputs(item, inner, (*_open, id(nest)))
+def named_outputs(nest: Any) -> Iterator[tuple[str, Tensor]]:
+    """The tensors in ``nest``, with short names such as ``losses.depth`` or ``output[0]``. A bare tensor has none."""
+
+    def step(name: str, _container: Any, key: Any) -> str:
+        return f"{name or 'output'}[{key}]" if isinstance(key, int) else _join(name, str(key))
+
+    return named_in(nest, step=step)
 
 
 def _entries(model: Model) -> Mapping[str, nn.Module | Tensor]:

@@ -12,7 +12,8 @@ from .fold import Group
 def summary(snapshot: Snapshot) -> str:
     nodes = snapshot.nodes
     states = Counter(saved.state for node in nodes for saved in node.saved)
-    text = f"{counted(len(nodes), 'node')}, {format_bytes(bytes_of(nodes, parameters=False))} saved for backward"
+    size = ("at least " if any(node.opaque for node in nodes) else "") + format_bytes(bytes_of(nodes, parameters=False))
+    text = f"{counted(len(nodes), 'node')}, {size} saved for backward"
     if parameters := bytes_of(nodes, parameters=True):
         text += f" (and {format_bytes(parameters)} of parameters)"
     return text + "".join(
@@ -29,7 +30,7 @@ def sharing_notes(nodes: Sequence[Node]) -> list[str]:
     start = f"The outputs share {counted(len(shared), 'operation')}"
     if "freed" in states:
         return [f"{start}. What was saved there is freed, so another backward through it fails."]
-    if states:
+    if states or any(node.opaque for node in shared):
         return [f"{start}. The first backward frees what is saved there, unless it retains the graph."]
     return [f"{start}, with no saved tensors to free."]
 

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import Node as LiveNode
 
 from ..core.internals.anatomy import birth, results_of, shape_of, without_overrides
+from ..core.internals.observing import LeafNode
 from ..core.internals.saved import hides_slots
 from ..core.text import listing
 from ..core.walk import walk
@@ -15,8 +16,6 @@ from .holdings import Holdings
 from .infer import inferred_paths
 from .names import Model, named_modules, named_outputs, named_tensors
 from .record import recorded_paths
-
-_LEAF = "torch::autograd::AccumulateGrad"
 
 
 def take_snapshot(nest: Any, model: Model) -> Snapshot:
@@ -36,7 +35,7 @@ def take_snapshot(nest: Any, model: Model) -> Snapshot:
         outputs = tuple(Output(name, position[t.grad_fn], shape_of(t)) for name, t in given if t.grad_fn is not None)
         used = {edge for node in live for edge in node.next_functions} | {(t.grad_fn, t.output_nr) for _, t in given}
 
-        leaves = {index: cast(Any, node).variable for index, node in enumerate(live) if node.name() == _LEAF}
+        leaves = {index: cast(Any, node).variable for index, node in enumerate(live) if type(node) is LeafNode}
         leaf_names = {index: aliases.get(id(leaf), []) for index, leaf in leaves.items()}
         names = {position[t.grad_fn]: name for name, t in reversed(named) if t.grad_fn in position}
         names |= {index: found[0] for index, found in leaf_names.items() if found}
@@ -47,7 +46,7 @@ def take_snapshot(nest: Any, model: Model) -> Snapshot:
             leaf, results = leaves.get(index), results_of(node, used)
             nodes.append(
                 Node(
-                    op=_short_name(node),
+                    op=node.name().removeprefix("torch::autograd::"),
                     kind="operation" if leaf is None else "parameter" if isinstance(leaf, nn.Parameter) else "leaf",
                     name=names.get(index),
                     shapes=tuple([result.shape for result in results]),
@@ -55,6 +54,7 @@ def take_snapshot(nest: Any, model: Model) -> Snapshot:
                     device=str(results[0].device),
                     inputs=inputs[index],
                     saved=tuple(holdings.of(node)),
+                    opaque=hides_slots(node),
                     outputs=owners,
                     has_grad=leaf is not None and leaf.grad is not None,
                 )
@@ -62,11 +62,7 @@ def take_snapshot(nest: Any, model: Model) -> Snapshot:
         recorded = recorded_paths(live)
         paths = recorded or inferred_paths(nodes, leaf_names, dict(named_modules(model)))
         nodes = [node._replace(path=path) if path else node for node, path in zip(nodes, paths, strict=True)]
-        return Snapshot(tuple(nodes), outputs, "recorded" if recorded else "inferred", _notes(given, named, live))
-
-
-def _short_name(node: LiveNode) -> str:
-    return node.name().removeprefix("torch::autograd::")
+        return Snapshot(tuple(nodes), outputs, "recorded" if recorded else "inferred", _notes(given, named, nodes))
 
 
 def in_forward_order(roots: list[LiveNode | None]) -> tuple[list[LiveNode], list[tuple[int, ...]]]:
@@ -75,7 +71,7 @@ def in_forward_order(roots: list[LiveNode | None]) -> tuple[list[LiveNode], list
     sources = {node: [source for source, _ in node.next_functions if source is not None] for node in walked}
     time: dict[LiveNode, int] = {}
     for node, feeding in sources.items():
-        if node.name() != _LEAF:
+        if type(node) is not LeafNode:
             # Threads count separately, so a node's own number can be lower than its input's.
             time[node] = max([birth(node), *(time.get(source, 0) for source in feeding)])
     position: dict[LiveNode, int] = {}
@@ -102,14 +98,13 @@ def _owners(inputs: list[tuple[int, ...]], outputs: tuple[Output, ...]) -> list[
     return [named[numbers] for numbers in owners]
 
 
-def _notes(given: list[tuple[str, Tensor]], named: list[tuple[str, Tensor]], live: list[LiveNode]) -> tuple[str, ...]:
+def _notes(given: list[tuple[str, Tensor]], named: list[tuple[str, Tensor]], nodes: list[Node]) -> tuple[str, ...]:
     reasons: dict[str, list[str]] = {}
     for name, tensor in given:
         if tensor.grad_fn is None:
             reasons.setdefault(_why_no_graph(tensor, named), []).append(name)
     notes = [f"No graph behind {listing(names, 3)}: {reason}." for reason, names in reasons.items()]
-    hidden = sorted({_short_name(node) for node in live if hides_slots(node)})
-    if hidden:
+    if hidden := sorted({node.op for node in nodes if node.opaque}):
         notes.append(f"PyTorch doesn't show what {listing(hidden, 3)} saved, so that is not counted.")
     return tuple(notes)
 

@@ -146,3 +146,10 @@ def test_runs_repeat_and_do_not_overlap(seed):
         assert run.start >= done
         assert items[run.start : run.stop] == items[run.start : run.start + run.period] * run.times
         done = run.stop
+
+
+def test_an_unfolded_gpt2_is_laid_out_in_layers_that_fit_the_screen():
+    model = gpt2(n_layer=12)
+    root = ElementTree.fromstring(sl.graph(model(TOKENS).logits, model, fold=False).to_svg())
+    lefts = {box.get("x") for box in root.iter() if box.tag.endswith("rect")}
+    assert len(lefts) > 20 and int(root.get("width")) <= 1700

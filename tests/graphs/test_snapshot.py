@@ -215,6 +215,22 @@ def test_what_torch_hides_is_admitted():
     assert "doesn't show what CopySlices saved" in str(sl.graph(h))
 
 
+def test_what_a_foreach_operation_saves_is_counted_or_admitted():
+    inputs = [leaf(3) + 1, leaf(3) + 1]
+    assert sl.graph(torch._foreach_norm(inputs)).saved_bytes == 32
+    hidden = sl.graph(torch._foreach_exp(inputs))
+    assert "at least 0 B" in repr(hidden)
+    assert "doesn't show what ForeachExpBackward0 saved" in str(hidden)
+    assert "The first backward frees" in str(hidden)
+
+
+def test_a_result_is_not_mistaken_for_the_leaf_that_was_detached_from_it():
+    h = leaf(3).tanh()
+    received = h.detach().requires_grad_()
+    graph = sl.graph([h.sin(), received.cos()], {"received": received, "h": h})
+    assert [(item.kind, item.name) for item in saved(graph)] == [("activation", "h")] * 2 + [("leaf", "received")]
+
+
 def test_shared_nodes_are_those_that_make_a_second_backward_fail():
     h = leaf(3).exp()
     losses = {"a": h.sum(), "b": h.mean()}
@@ -298,6 +314,14 @@ def run():
     h.backward()
     del w, h, middle
     print(leaf())
+
+    tanh = torch.nn.Tanh()
+    for block in sl.record, sl.watch:
+        h = torch.ones(1, requires_grad=True)
+        with block({"tanh": tanh}):
+            for _ in range(15_000):
+                h = tanh(h)
+        del h
 
 threading.stack_size(1 << 20)  # A small stack overflows at a depth that is quick to build.
 threading.Thread(target=run).start()

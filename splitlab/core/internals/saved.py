@@ -10,6 +10,7 @@ from typing import Any, Literal, NamedTuple
 from torch import Tensor
 from torch.autograd.graph import Node
 
+from .settings import is_readable
 from .tensors import version_of
 
 _RAW = "_raw_saved_"
@@ -59,8 +60,8 @@ def overwritten(node: Node, slot: Slot) -> bool:
 
 
 def hides_slots(node: Node) -> bool:
-    """An in-place change of a view wraps the real node, and a Function written in C++ has no slots in Python."""
-    return node.name().startswith(("torch::autograd::CopySlices", "torch::autograd::CppNode"))
+    """An in-place change of a view wraps the real node. Most ``_foreach`` nodes, and any from C++, show no fields."""
+    return node.name() == "torch::autograd::CopySlices" or not is_readable(node)
 
 
 def checkpoint_inputs(slot: Slot) -> list[Tensor] | None:

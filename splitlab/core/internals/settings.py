@@ -29,7 +29,7 @@ def _setting_names(kind: type) -> tuple[str, ...]:
 
 
 def is_readable(node: Node) -> bool:
-    """A node from a C++ extension or from TorchScript shows none of its fields."""
+    """A node from a C++ extension, from TorchScript or from most ``_foreach`` operations shows none of its fields."""
     return type(node).__name__ != "CppFunction" or node.name() == "torch::autograd::CopyBackwards"
 
 
