@@ -1,11 +1,11 @@
 """Find an entry of the Jacobian on which backward and finite differences disagree.
 
 ``torch.autograd.gradcheck`` builds the whole Jacobian, at two runs for each entry of each input. One random direction
-tests a whole tensor in two runs, and where that test fails, halving the range leads to the entry.
+tests all the inputs in two runs. Where that test fails, halving leads to the tensor, and then to the entry.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -30,6 +30,15 @@ class Mismatch(NamedTuple):
     numeric: float
 
 
+class _Trial(NamedTuple):
+    """One leaf's gradient, the size of each entry's step, a random direction, and the gap that is allowed along it."""
+
+    grad: Tensor
+    size: Tensor
+    direction: Tensor
+    allowed: float
+
+
 class _Slopes(NamedTuple):
     """Central differences at three step sizes, and the one-sided difference at the middle one."""
 
@@ -48,7 +57,8 @@ class Search:
 
     def __post_init__(self) -> None:
         self.generator = torch.Generator().manual_seed(0)
-        self.outputs = self.subject.run().detach().nan_to_num(neginf=0)
+        self.first_run = self.subject.run()
+        self.outputs = self.first_run.detach().nan_to_num(neginf=0)
         self.weights = self.noise(len(self.outputs))
 
     def noise(self, count: int) -> Tensor:
@@ -57,54 +67,79 @@ class Search:
         return uniform + uniform.sign() / 2
 
     def first_mismatch(self) -> Mismatch | None:
-        grads, scaled = self.subject.backward(self.weights), self.subject.backward(-2 * self.weights)
-        for name, grad in grads.items():
-            if found := self._not_linear(name, grad, scaled[name]) or self._search(name, grad):
-                return found._replace(cause="cut") if grad is None else found
+        given = self.subject.backward(self.first_run, self.weights)
+        scaled = self.subject.backward(self.subject.run(), -2 * self.weights)
+        rounding = _ROUNDING * float(self.outputs.norm()) / self.eps
+        trials = {}
+        for name, grad in given.items():
+            if found := self._not_linear(name, grad, scaled[name]):
+                return found
+            size = _size(flat(self.subject.leaves[name].detach()).cpu())
+            grad, direction = torch.zeros_like(size) if grad is None else grad, self.noise(len(size)) * size
+            allowed = self.rtol / 100 * float(torch.linalg.vector_norm(grad * direction)) + rounding
+            trials[name] = _Trial(grad, size, direction, allowed)
+        for name in self._suspects(list(trials), trials):
+            if found := self._search(name, trials[name]):
+                return found._replace(cause="cut") if given[name] is None else found
         return None
 
+    def _suspects(self, names: list[str], trials: dict[str, _Trial]) -> Iterator[str]:
+        """The leaves that fail. Those that pass together, at the strictest of their tolerances, need no more runs."""
+        if self._passes({name: trials[name] for name in names}):
+            return
+        if len(names) == 1:
+            yield names[0]
+        else:
+            yield from self._suspects(names[: len(names) // 2], trials)
+            yield from self._suspects(names[len(names) // 2 :], trials)
+
+    def _passes(self, trials: dict[str, _Trial]) -> bool:
+        allowed = min(trial.allowed for trial in trials.values())
+        # In a large ReLU network some unit is within a step of its kink, and a smaller step avoids it.
+        return any(self._gap(trials, eps) <= allowed < math.inf for eps in (self.eps, self.eps / _SPREAD))
+
+    def _gap(self, trials: dict[str, _Trial], eps: float) -> float:
+        """How far apart backward and finite differences are, along the trials' directions."""
+        numeric = float(self._slope({name: trial.direction for name, trial in trials.items()}, eps) @ self.weights)
+        gap = abs(numeric - sum(float(trial.grad @ trial.direction) for trial in trials.values()))
+        return math.inf if math.isnan(gap) else gap
+
     def _not_linear(self, name: str, grad: Tensor | None, scaled: Tensor | None) -> Mismatch | None:
-        if grad is None or scaled is None:
+        if grad is None or scaled is None or torch.equal(scaled, -2 * grad):
             return None
         excess = ((scaled / -2 - grad).abs() - self.rtol * grad.abs().max()).nan_to_num(0)
         if excess.max() <= self.atol:
             return None
         entry = int(excess.argmax())
-        slope = float(self._slope(name, _one_hot(entry, grad), self.eps) @ self.weights)
+        slope = float(self._slope({name: _one_hot(entry, grad)}, self.eps) @ self.weights)
         worse = max(float(grad[entry]), float(scaled[entry]) / -2, key=lambda value: abs(value - slope))
         return Mismatch("not linear", name, entry, -1, worse, slope)
 
-    def _search(self, name: str, grad: Tensor | None) -> Mismatch | None:
-        values = flat(self.subject.leaves[name].detach()).cpu()
-        grad = torch.zeros_like(values) if grad is None else grad
+    def _search(self, name: str, trial: _Trial) -> Mismatch | None:
+        grad, size, direction, _ = trial
         if not grad.isfinite().all():
             entry = int(grad.isfinite().logical_not().nonzero()[0])
-            return self._judge(name, _one_hot(entry, grad) * _size(values), entry, float(grad[entry]))
+            return self._judge(name, _one_hot(entry, grad) * size, entry, float(grad[entry]))
 
-        direction = self.noise(len(values)) * _size(values)
-        allowed = self.rtol / 100 * (grad * direction).norm() + _ROUNDING * self.outputs.norm() / self.eps
-
-        def gap(part: slice, eps: float = self.eps) -> float:
-            along = _only(part, direction)
-            return float((self._slope(name, along, eps) @ self.weights - grad @ along).abs().nan_to_num(math.inf))
+        def gap(part: slice) -> float:
+            return self._gap({name: trial._replace(direction=_only(part, direction))}, self.eps)
 
         for _ in range(_ATTEMPTS):
-            # In a large ReLU network some unit is within a step of its kink, and a smaller step avoids it.
-            if any(gap(slice(None), eps) <= allowed for eps in (self.eps, self.eps / _SPREAD)):
-                break
-            entry = _halve(len(values), gap)
-            if found := self._judge(name, _one_hot(entry, grad) * _size(values), entry):
+            entry = _halve(len(grad), gap)
+            if found := self._judge(name, _one_hot(entry, grad) * size, entry):
                 return found
             direction[entry] = 0
+            if self._passes({name: trial}):
+                break
         return None
 
     def _judge(self, name: str, step: Tensor, entry: int, nonfinite: float | None = None) -> Mismatch | None:
         """Take the output that is furthest off for this entry, and hold that one derivative to the tolerances."""
         size = float(step[entry])
-        fine, middle, coarse = (self._slope(name, step, self.eps * _SPREAD**power) / size for power in (-1, 0, 1))
+        fine, middle, coarse = (self._slope({name: step}, self.eps * _SPREAD**power) / size for power in (-1, 0, 1))
 
         def backward(weights: Tensor) -> float:
-            grad = self.subject.backward(weights)[name]
+            grad = self.subject.backward(self.subject.run(), weights)[name]
             return 0.0 if grad is None else float(grad[entry])
 
         def gap(part: slice) -> float:
@@ -115,13 +150,13 @@ class Search:
         else:
             output = int(middle.abs().nan_to_num(math.inf).argmax())
         ours = backward(_one_hot(output, middle)) if nonfinite is None else nonfinite
-        rise = self.subject.run_moved(name, self.eps * step)[output] - self.outputs[output]
+        rise = self.subject.run_moved({name: step}, self.eps)[output] - self.outputs[output]
         slopes = _Slopes(
             float(fine[output]), float(middle[output]), float(coarse[output]), float(rise) / (self.eps * size)
         )
         cause = self._weigh(ours, slopes, _ROUNDING * float(self.outputs[output].abs()) / (self.eps * size))
         if cause == "kink":  # Or a curve too sharp for the step, such as log near 0.
-            tiny = float(self._slope(name, step, self.eps / _SPREAD**3)[output]) / size
+            tiny = float(self._slope({name: step}, self.eps / _SPREAD**3)[output]) / size
             cause = None if abs(ours - tiny) < self.rtol * abs(ours) else cause
         return Mismatch(cause, name, entry, output, ours, slopes.middle) if cause else None
 
@@ -142,9 +177,9 @@ class Search:
         beside_a_kink = agrees(fine) and (agrees(right) or agrees(2 * middle - right))
         return None if agrees(middle) or agrees(coarse) or beside_a_kink else "kink"
 
-    def _slope(self, name: str, direction: Tensor, eps: float) -> Tensor:
+    def _slope(self, directions: dict[str, Tensor], eps: float) -> Tensor:
         """The central difference of each output. One that stays infinite, as a masked logit does, has none."""
-        up, down = (self.subject.run_moved(name, sign * eps * direction) for sign in (1, -1))
+        up, down = self.subject.run_moved(directions, eps), self.subject.run_moved(directions, -eps)
         return torch.where(up == down, 0, (up - down) / (2 * eps))
 
     def nudge(self) -> "Search":

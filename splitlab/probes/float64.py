@@ -12,9 +12,9 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from ..core.nest import map_tensors, tensors_in
+from ..core.nest import map_tensors, named_in, tensors_in
 from ..core.streams import with_same_draws
-from .paths import paths
+from .gradients import is_continuous
 
 _WIDER = {
     **dict.fromkeys([torch.float16, torch.bfloat16, torch.float32], torch.float64),
@@ -43,13 +43,13 @@ class Subject(contextlib.ExitStack):
         marked = any(tensor.requires_grad for tensor in tensors_in((args, kwargs)))
 
         def copy_input(tensor: Tensor) -> Tensor:
-            wanted = tensor.requires_grad if marked else _continuous(tensor) and tensor.layout == torch.strided
+            wanted = tensor.requires_grad if marked else is_continuous(tensor) and tensor.layout == torch.strided
             return _own(tensor, wide).requires_grad_(wanted)
 
         self.args, self.kwargs = map_tensors(copy_input, (args, kwargs))
         self.leaves: dict[str, Tensor] = {}
         for name, nest in [*zip(_argument_names(fn, len(args)), self.args, strict=True), *self.kwargs.items()]:
-            self.leaves |= {name + path: tensor for path, tensor in paths(nest)}
+            self.leaves |= dict(named_in(nest, name))
         for name, parameter in self.module.named_parameters():
             self.leaves[f"self.{name}" if name in self.leaves else name] = parameter
         self.leaves = {name: leaf for name, leaf in self.leaves.items() if leaf.requires_grad and leaf.numel()}
@@ -84,7 +84,7 @@ class Subject(contextlib.ExitStack):
         with _Widen() if self.wide else contextlib.nullcontext():
             result, drew = with_same_draws(lambda: self.fn(*args, **kwargs), self.leaves.values())
         self.draws_random_numbers |= drew
-        self.outputs = {f"output{path}": tensor for path, tensor in paths(result) if _continuous(tensor)}
+        self.outputs = {name: tensor for name, tensor in named_in(result, "output") if is_continuous(tensor)}
         if not any(tensor.numel() for tensor in self.outputs.values()):
             what = f"a {result.dtype} tensor of shape {tuple(result.shape)}" if isinstance(result, Tensor) else None
             raise TypeError(
@@ -93,24 +93,25 @@ class Subject(contextlib.ExitStack):
             )
         return torch.cat([flat(tensor).to("cpu", torch.float64) for tensor in self.outputs.values()])
 
-    def backward(self, weights: Tensor) -> dict[str, Tensor | None]:
-        """The gradient of ``weights @ run()`` for each leaf, as a vector; None where the graph doesn't reach it."""
-        outputs = self.run()
+    def backward(self, outputs: Tensor, weights: Tensor) -> dict[str, Tensor | None]:
+        """The gradient of ``weights @ outputs`` for each leaf, as a vector; None where the graph doesn't reach it."""
         if not outputs.requires_grad:
             return dict.fromkeys(self.leaves)
         weights = weights.masked_fill(outputs.isneginf(), 0)  # A masked logit has no derivative.
         grads = torch.autograd.grad(outputs, list(self.leaves.values()), weights, allow_unused=True)
         return {name: None if g is None else flat(g).cpu() for name, g in zip(self.leaves, grads, strict=True)}
 
-    def run_moved(self, name: str, step: Tensor) -> Tensor:
-        """The outputs with ``step`` added to one leaf."""
-        values = flat(self.leaves[name].data)
-        start = values.clone()
-        values += step.to(values.device)
+    def run_moved(self, directions: dict[str, Tensor], distance: float) -> Tensor:
+        """The outputs with some leaves moved, each along its direction."""
+        values = {name: flat(self.leaves[name].data) for name in directions}
+        starts = {name: vector.clone() for name, vector in values.items()}
         try:
+            for name, vector in values.items():
+                vector.add_(directions[name].to(vector.device), alpha=distance)
             return self.run().detach()
         finally:
-            values.copy_(start)
+            for name, vector in values.items():
+                vector.copy_(starts[name])
 
 
 def flat(tensor: Tensor) -> Tensor:
@@ -155,10 +156,6 @@ def _copy(module: nn.Module, wide: bool) -> nn.Module:
         tensor.detach_().data = _own(tensor, wide)  # A copied ScriptModule's weights have a graph to the original's.
         tensor.requires_grad_(trainable)
     return twin
-
-
-def _continuous(tensor: Tensor) -> bool:
-    return tensor.is_floating_point() or tensor.is_complex()
 
 
 def _argument_names(fn: Callable[..., Any], count: int) -> list[str]:

@@ -86,7 +86,7 @@ def check_gradients(
 
 def _verdict(search: Search) -> GradientCheck:
     subject = search.subject
-    first = subject.run().detach()
+    first = search.first_run.detach()
     if len(broken := (first.isnan() | first.isposinf()).nonzero()):
         where, value = _locate(subject.outputs, int(broken[0]))[0], float(first[broken[0]])
         return GradientCheck(f"{where} is {value} already in the forward pass, so it has no derivative.", "nan")
@@ -114,16 +114,14 @@ def _in_own_types(own: Subject, search: Search, passed: GradientCheck) -> Gradie
     """What is right in float64 may still overflow in the types that it will really run in."""
     weights = search.weights / len(search.weights)  # As a mean has: a sum could overflow float16 by itself.
     try:
-        with own:
-            outputs, grads = own.run().detach(), own.backward(weights)
+        outputs, grads = _run_both_ways(own, weights)
     except RuntimeError as error:
         reason = str(error).partition("\n")[0]
         return GradientCheck(f"{passed.message} That is in float64. In its own types it raises: {reason}")
     if all(values is None or values.isfinite().all() for values in (outputs, *grads.values())):
         return passed
 
-    with search.subject as wide:
-        right_outputs, right_grads = wide.run().detach(), wide.backward(weights)
+    right_outputs, right_grads = _run_both_ways(search.subject, weights)
     for name, grad in grads.items():
         if grad is not None and (right := right_grads[name]) is not None and (at := _lost(grad, right)) is not None:
             leaf, index = _locate({name: own.leaves[name]}, at)
@@ -133,6 +131,12 @@ def _in_own_types(own: Subject, search: Search, passed: GradientCheck) -> Gradie
         where = f"Forward gives {float(outputs[at])} for {_locate(own.outputs, at)[0]}"
         return GradientCheck(f"{where}, {_OVERFLOW.format('its own types')}", "precision")
     return passed
+
+
+def _run_both_ways(subject: Subject, weights: Tensor) -> tuple[Tensor, dict[str, Tensor | None]]:
+    with subject:
+        outputs = subject.run()
+        return outputs.detach(), subject.backward(outputs, weights)
 
 
 def _lost(own: Tensor, wide: Tensor) -> int | None:

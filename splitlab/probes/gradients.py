@@ -5,11 +5,11 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
-import torch
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
 from ..core.errors import did_you_mean
+from ..core.internals.arrivals import has_values
 from ..core.text import listing
 
 if TYPE_CHECKING:
@@ -17,10 +17,11 @@ if TYPE_CHECKING:
 
 Kind = Literal["tensor", "output", "parameter"]
 KINDS: tuple[Kind, ...] = ("tensor", "output", "parameter")
+_CHUNK = 1 << 16
 
 
 class Stats(NamedTuple):
-    """``nan`` and ``inf`` count entries. The other figures are over the finite ones, and None if nothing arrived."""
+    """``nan`` and ``inf`` count entries. The other figures are over the finite ones, or None if there are no values."""
 
     kind: Kind
     shape: tuple[int, ...]
@@ -31,10 +32,7 @@ class Stats(NamedTuple):
     nan: int = 0
     inf: int = 0
     note: str = ""
-
-    @property
-    def arrived(self) -> bool:
-        return self.norm is not None
+    arrived: bool = True
 
 
 @dataclass
@@ -43,22 +41,22 @@ class Row:
     kind: Kind
     shape: tuple[int, ...]
     tracked: bool  # Whether the tensor required a gradient.
+    arrived: bool = False
     grad: Tensor | None = None
     handles: list[RemovableHandle] = field(default_factory=list)
 
     def stats(self) -> Stats:
-        if self.grad is None:
+        if not self.arrived:
             note = "never arrived" if self.tracked else "never arrived: requires_grad is False"
-            return Stats(self.kind, self.shape, note=note)
-        values = entries(self.grad)
-        nan = inf = 0
-        if not all_finite(values):
+            return Stats(self.kind, self.shape, note=note, arrived=False)
+        if self.grad is None or not has_values(self.grad):
+            why = "batched, so it can't be read" if self.grad is None else "with a shape but no values"
+            return Stats(self.kind, self.shape, note=f"arrived {why}")
+        values, nan, inf = entries(self.grad), 0, 0
+        low, high, mean, norm = _summary(values)
+        if not math.isfinite(high - low):
             nan, inf = int(values.isnan().sum()), int(values.isinf().sum())
-            values = values[values.isfinite()]
-        # In float32, the squares of a vanishing or exploding gradient are 0 or inf.
-        values = values.to("cpu").double()
-        figures = [*values.aminmax(), values.mean(), values.norm()] if len(values) else [math.nan] * 4
-        low, high, mean, norm = map(float, figures)
+            low, high, mean, norm = _summary(values[values.isfinite()])
         faults = [f"{count} {what}" for count, what in ((nan, "NaN"), (inf, "inf")) if count]
         note = ", ".join(faults) or ("all zero" if low == high == 0 else "")
         return Stats(self.kind, self.shape, low, high, mean, norm, nan, inf, note)
@@ -68,18 +66,38 @@ class Row:
             self.handles.pop().remove()
 
 
+def is_continuous(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.is_complex()
+
+
 def entries(grad: Tensor) -> Tensor:
     """A gradient as one row of real numbers: magnitudes, if it is complex."""
     flat = grad.values().flatten() if grad.is_nested else grad.to_dense().flatten()
     return flat.abs() if flat.is_complex() else flat
 
 
-def all_finite(values: Tensor) -> bool:
-    return math.isfinite(values.sum()) or bool(torch.isfinite(values).all())  # The sum is quicker, but can overflow.
+def all_finite(grad: Tensor) -> bool:
+    values = entries(grad)
+    return math.isfinite(values.sum()) or bool(values.isfinite().all())  # The sum is quicker, but can overflow.
+
+
+def _summary(values: Tensor) -> tuple[float, float, float, float]:
+    """Min, max, mean and norm."""
+    if not (count := values.numel()):
+        return math.nan, math.nan, math.nan, math.nan
+    values = values.cpu()
+    low, high = values.aminmax()
+    total = squares = 0.0
+    # In float32, the squares of a vanishing or exploding gradient are 0 or inf. A chunk in float64 fits the cache.
+    for start in range(0, count, _CHUNK):
+        chunk = values[start : start + _CHUNK].double()
+        total += chunk.sum().item()
+        squares += chunk.dot(chunk).item()
+    return low.item(), high.item(), total / count, math.sqrt(squares)
 
 
 class Gradients(Mapping[str, Tensor | None]):
-    """Each watched name's gradient, or None if none arrived."""
+    """Each watched name's gradient, or None if none arrived, or only a batched one."""
 
     def __init__(self) -> None:
         self._rows: dict[str, Row] = {}
@@ -107,7 +125,7 @@ class Gradients(Mapping[str, Tensor | None]):
 
     @property
     def never_arrived(self) -> list[str]:
-        return [name for name, grad in self.items() if grad is None]
+        return [name for name in self if not self._rows[name].arrived]
 
     def plot(self) -> "Plot":
         """The gradient's flow: each norm on a log scale, in the order of the forward pass."""
@@ -136,7 +154,7 @@ _FIGURES = ("min", "max", "mean", "norm")
 
 
 def _figures(stats: Stats) -> list[str]:
-    return [f"{getattr(stats, figure) + 0.0:.3g}" if stats.arrived else "-" for figure in _FIGURES]
+    return [f"{getattr(stats, figure) + 0.0:.3g}" if stats.norm is not None else "-" for figure in _FIGURES]
 
 
 def one_line(row: Row) -> str:

@@ -10,12 +10,11 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from ..core.internals.arrivals import in_backward, on_gradient
+from ..core.internals.arrivals import has_values, in_backward, on_gradient
 from ..core.internals.observing import in_transform
-from ..core.nest import tensors_in
+from ..core.nest import named_in, tensors_in
 from ..graphs.hooks import Passing
-from .gradients import Gradients, Kind, Row, all_finite, entries, one_line
-from .paths import paths
+from .gradients import Gradients, Kind, Row, all_finite, entries, is_continuous, one_line
 
 
 def watch(target: Any = None, /, *, live: bool = False, **named: Any) -> "Watch":
@@ -71,8 +70,8 @@ class Watch(Gradients):
         self._handles: list[RemovableHandle] = []
         for name, value in targets.items():
             if not isinstance(value, nn.Module):
-                for path, tensor in paths(value):
-                    self._add((name or "tensor") + path, "tensor", tensor)
+                for path, tensor in named_in(value, name or "tensor"):
+                    self._add(path, "tensor", tensor)
         for prefix, model in targets.items():
             if isinstance(model, nn.Module):
                 self._add_model(prefix, model)
@@ -115,7 +114,7 @@ class Watch(Gradients):
         hear = functools.partial(self._arrive, row, leaf)
         if tensor.requires_grad:
             row.handles += on_gradient(tensor, hear)
-        elif row.kind == "parameter" and _can_learn(tensor):
+        elif row.kind == "parameter" and is_continuous(tensor) and not tensor.is_inference():
             # It may be thawed inside the block. It takes a hook only while thawed, and then keeps it.
             row.handles += on_gradient(tensor.requires_grad_(True), hear)
             tensor.requires_grad_(False)
@@ -129,7 +128,7 @@ class Watch(Gradients):
                 self._lazy.append((row, parameter))
             else:
                 self._listen(row, parameter)
-        outputs = {path: tensor for path, tensor in paths(output) if tensor.is_floating_point() or tensor.is_complex()}
+        outputs = {path: tensor for path, tensor in named_in(output) if is_continuous(tensor)}
         if in_backward():
             # A reentrant checkpoint's first run had no graph: the gradient comes to the recomputed output.
             for path, tensor in outputs.items():
@@ -145,17 +144,21 @@ class Watch(Gradients):
         name = f"{calls.name}#{len(calls.rows) + 1}" if calls.rows else calls.name
         calls.rows.append({path: self._add(name + path, "output", tensor) for path, tensor in outputs.items()})
 
-    def _arrive_recomputed(self, calls: _Calls, path: str, grad: Tensor) -> None:
-        waiting = (rows[path] for rows in reversed(calls.rows) if path in rows and rows[path].grad is None)
+    def _arrive_recomputed(self, calls: _Calls, path: str, grad: Tensor | None) -> None:
+        waiting = (rows[path] for rows in reversed(calls.rows) if path in rows and not rows[path].arrived)
         if row := next(waiting, None):
             self._arrive(row, None, grad)
 
-    def _arrive(self, row: Row, leaf: "weakref.ref[Tensor] | None", grad: Tensor) -> None:
+    def _arrive(self, row: Row, leaf: "weakref.ref[Tensor] | None", grad: Tensor | None) -> None:
         self._arrivals += 1
-        # Gradients add up as they do in .grad, and zero_grad starts a leaf's afresh.
-        row.grad = grad.clone() if row.grad is None or (leaf and _cleared(leaf())) else grad + row.grad
-        if self.first_nonfinite is None and not all_finite(entries(grad)):
-            self.first_nonfinite = row.name
+        row.arrived = True
+        if grad is None or not has_values(grad):
+            row.grad = grad
+        else:
+            # Gradients add up as they do in .grad, and zero_grad starts a leaf's afresh.
+            row.grad = grad.clone() if row.grad is None or (leaf and _cleared(leaf())) else grad + row.grad
+            if self.first_nonfinite is None and not all_finite(grad):
+                self.first_nonfinite = row.name
         if self._live:
             print(one_line(replace(row, grad=grad)), flush=True)
 
@@ -166,10 +169,6 @@ class Watch(Gradients):
         if self._modules and not any(calls.rows for calls in self._modules):
             hints.append("To see each submodule's output too, run the forward pass inside the block.")
         return hints
-
-
-def _can_learn(parameter: Tensor) -> bool:
-    return (parameter.is_floating_point() or parameter.is_complex()) and not parameter.is_inference()
 
 
 def _cleared(leaf: Tensor | None) -> bool:

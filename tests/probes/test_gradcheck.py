@@ -217,3 +217,27 @@ def test_a_module_that_the_function_closes_over_keeps_its_buffers():
     assert sl.check_gradients(lambda x: model(x).sin(), torch.randn(4, 3))
     assert_same_state(model, reference)
     assert all(now is before for now, before in zip(model.buffers(), buffers, strict=True))
+
+
+class Scale(nn.Module):
+    def __init__(self, size, claimed=1.0):
+        super().__init__()
+        self.weight = nn.Parameter(torch.randn(3))
+        self.scaled = function(lambda w: size * w.sin(), lambda w, grad: claimed * size * w.cos() * grad)
+
+    def forward(self, x):
+        return x + self.scaled(self.weight)
+
+
+@pytest.mark.parametrize("wrong", range(7))
+def test_a_small_wrong_gradient_does_not_hide_behind_large_right_ones(wrong):
+    model = nn.Sequential(*(Scale(0.01, 1.1) if index == wrong else Scale(100) for index in range(7)))
+    assert sl.check_gradients(model, torch.ones(3)).name == f"{wrong}.weight"
+
+
+def test_a_right_model_takes_the_same_few_runs_however_many_tensors_it_has():
+    runs = []
+    model = nn.Sequential(*(Scale(1) for _ in range(30)))
+    model.register_forward_hook(lambda *_: runs.append(1))
+    assert sl.check_gradients(model, torch.ones(3))
+    assert len(runs) == 5

@@ -1,4 +1,5 @@
 import copy
+import functools
 import gc
 import pickle
 import weakref
@@ -6,6 +7,8 @@ import weakref
 import pytest
 import torch
 from torch import nn
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.autograd import functional as autograd
 from torch.utils.checkpoint import checkpoint
 
 import splitlab as sl
@@ -227,3 +230,39 @@ def test_a_model_that_is_copied_or_saved_inside_the_block_takes_nothing_along(bl
     twin(x).sum().backward()
     assert max(len(stored), len(pickle.dumps(twin))) < 10_000
     assert torch.equal(pickle.loads(stored)(x), model(x))
+
+
+@pytest.mark.parametrize("mode", [lambda: torch.device("meta"), FakeTensorMode])
+def test_gradients_with_no_values_arrive_and_break_nothing(mode, capsys):
+    with mode():
+        model = nn.Sequential(nn.Linear(3, 3), nn.ReLU(inplace=True), nn.Linear(3, 1))
+        with sl.watch(model, live=True) as seen:
+            for _ in range(2):
+                model(torch.ones(4, 2, 3)).sum().backward()
+    assert seen.never_arrived == [] and seen["0"].shape == (4, 2, 3)
+    assert "no values" in str(seen) and "no values" in capsys.readouterr().out
+    assert seen.plot().axes[0].get_legend() is None
+
+
+def jacobian_by_vmap(model, x):
+    y = model(x.requires_grad_())
+    rows = torch.eye(y.numel()).view(-1, *y.shape)
+    return torch.vmap(lambda row: torch.autograd.grad(y, x, row))(rows)[0]
+
+
+@pytest.mark.parametrize("jacobian", [functools.partial(autograd.jacobian, vectorize=True), jacobian_by_vmap])
+def test_batched_gradients_pass_through_and_are_said_to_be_unread(jacobian):
+    model, x = nn.Sequential(nn.Linear(3, 3), nn.ReLU(inplace=True), nn.Linear(3, 2)), torch.randn(2, 2, 3)
+    with sl.watch(model) as seen:
+        found = jacobian(model, x)
+    assert torch.equal(found, jacobian(model, x))
+    assert seen["0"] is None and "batched" in seen.stats["0"].note
+    assert seen.never_arrived == list(dict(model.named_parameters()))
+
+
+def test_the_figures_of_a_large_gradient_are_those_of_float64():
+    w, grad = torch.zeros(200_001, requires_grad=True), torch.randn(200_001) * 1e25
+    with sl.watch(w=w) as seen:
+        w.backward(grad)
+    exact = [float(figure(grad.double())) for figure in (torch.min, torch.max, torch.mean, torch.norm)]
+    assert seen.stats["w"][2:6] == pytest.approx(exact, rel=1e-10)

@@ -2,9 +2,12 @@
 
 from collections.abc import Callable
 
+import torch
 from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils.hooks import RemovableHandle
 
+from .freeing import touched
 from .replay import running_pass
 from .tensors import version_of
 
@@ -14,33 +17,49 @@ def in_backward() -> bool:
     return running_pass() != -1
 
 
-def on_gradient(tensor: Tensor, hear: Callable[[Tensor], None]) -> list[RemovableHandle]:
+def is_batched(grad: Tensor) -> bool:
+    """Whether it stands for many gradients at once, as under ``vmap`` or ``jacobian(vectorize=True)``."""
+    functorch = torch._C._functorch
+    while functorch.is_gradtrackingtensor(grad):
+        grad = functorch.get_unwrapped(grad)
+    return functorch.is_batchedtensor(grad) or functorch.is_legacy_batchedtensor(grad)
+
+
+def has_values(tensor: Tensor) -> bool:
+    return not (tensor.is_meta or isinstance(tensor, FakeTensor))
+
+
+def on_gradient(tensor: Tensor, hear: Callable[[Tensor | None], None]) -> list[RemovableHandle]:
     """Call ``hear`` with the gradient of the values that ``tensor`` holds now. The tensor is not kept alive.
+
+    A batched gradient can't be read or kept, so ``hear`` then gets None.
 
     An in-place change of a view takes the view's node out of the graph, and any hook with it. A linear layer's output
     is such a view once it has three dimensions. The gradient is then read where it enters the view's base.
     """
 
-    def hook(watched: Tensor, read: Callable[[Tensor], Tensor | None]) -> RemovableHandle:
+    def hook(watched: Tensor, applies: Callable[[], bool], read: Callable[[Tensor], Tensor]) -> RemovableHandle:
         def call(grad: Tensor | None) -> None:
-            if grad is not None and (found := read(grad.detach())) is not None:
-                hear(found)
+            if grad is not None and applies():
+                hear(None if is_batched(grad) else read(grad.detach()))
 
+        if watched.grad_fn is not None:
+            touched(watched.grad_fn)
         return watched.register_hook(call)
 
     base = tensor._base
     if base is None or base.grad_fn is None or base.dtype != tensor.dtype or tensor.is_nested:
-        return [hook(tensor, lambda grad: grad)]
+        return [hook(tensor, lambda: True, lambda grad: grad)]
 
     counter, version = tensor.detach(), version_of(tensor)
     counter.data = counter.new_empty(0)  # It still counts the view's changes, and holds none of its memory.
     whole = base.shape, base.stride()
     part = tensor.shape, tensor.stride(), tensor.storage_offset() - base.storage_offset()
 
-    def from_view(grad: Tensor) -> Tensor | None:
-        return grad if version_of(counter) == version else None
+    def from_base(grad: Tensor) -> Tensor:
+        return grad.new_empty_strided(*whole).copy_(grad).as_strided(*part)
 
-    def from_base(grad: Tensor) -> Tensor | None:
-        return None if version_of(counter) == version else grad.new_empty_strided(*whole).copy_(grad).as_strided(*part)
-
-    return [hook(tensor, from_view), hook(base, from_base)]
+    return [
+        hook(tensor, lambda: version_of(counter) == version, lambda grad: grad),
+        hook(base, lambda: version_of(counter) != version, from_base),
+    ]
