@@ -91,6 +91,7 @@ def _column(sizes: Sequence[Size], frames: Sequence[int | None], edges: list[Pai
         if lower == upper + 1:
             curves.append([(30, start), (30, start), (30, end), (30, end)])
         else:
-            reach = -min(30 + 12 * (lower - upper) ** 0.7, 240)
-            curves.append([(0, start - 10), (reach, start - 10), (reach, end + 10), (0, end + 10)])
+            # Out to a lane, along it and back in. The more boxes it skips, the further out its lane.
+            x, start, end = -min(14 + 8 * (lower - upper) ** 0.7, 240), start - 10, end + 10
+            curves.append([(0, start), (x, start), (x, start), (x, (start + end) / 2), (x, end), (x, end), (0, end)])
     return Placement(corners, curves)
