@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 import torch
+from numpy.random import mtrand
 from torch import Tensor
 
 T = TypeVar("T")
@@ -33,7 +34,7 @@ def read_streams(devices: Iterable[torch.device] = ()) -> Streams:
 
 def python_streams() -> Streams:
     """``random``'s and NumPy's. Asking them is slow, so they are asked only when their memory has changed."""
-    return dict(_ask(_PYTHON.gauss_next, *map(_fields, (_PYTHON, _NUMPY, np.random.get_bit_generator()))))
+    return dict(_ask(_PYTHON.gauss_next, *map(_fields, (_PYTHON, _NUMPY, mtrand.get_bit_generator()))))
 
 
 def _fields(generator: object) -> bytes:
@@ -55,8 +56,8 @@ def write_streams(streams: Streams) -> None:
         random.setstate((version, tuple(words), gauss))
     if "numpy" in streams:
         state = json.loads(streams["numpy"])
-        if type(np.random.get_bit_generator()).__name__ != state["bit_generator"]:
-            np.random.set_bit_generator(getattr(np.random, state["bit_generator"])())
+        if type(mtrand.get_bit_generator()).__name__ != state["bit_generator"]:
+            mtrand.set_bit_generator(getattr(np.random, state["bit_generator"])())
         np.random.set_state(state)
     for gpu, state in streams.get("gpus", {}).items():
         torch.cuda.set_rng_state(_as_tensor(state), gpu)

@@ -29,6 +29,7 @@ _INSTALLED = [
     Path(p).resolve() for p in (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
 ]
 _INSTALLED.append(Path(__file__).resolve().parents[1])
+_Cached: Any = type(functools.cache(int))
 
 
 class Packed(NamedTuple):
@@ -74,6 +75,12 @@ def _is_users(module: str) -> bool:
     return not {"site-packages", "dist-packages"} & set(path.parts) and not any(map(path.is_relative_to, _INSTALLED))
 
 
+def is_users_code(value: type | types.FunctionType) -> bool:
+    """Whether ``value`` is from a notebook, a script or a file of the user's own, which a worker needn't have."""
+    home = value.__module__
+    return home == "__main__" or home not in sys.modules or _is_users(home)
+
+
 def is_library_function(value: Any) -> bool:
     """Whether ``value`` is a function or class that an installed module holds, and so is pickled as a mere name."""
     if not isinstance(value, type | types.FunctionType) or value.__module__ == "__main__":
@@ -105,6 +112,10 @@ def _inner_function(code: types.CodeType, home: str, defaults: Any, cells: list[
     return types.FunctionType(code, variables, None, defaults, tuple(map(types.CellType, cells)))
 
 
+def _cached(function: Callable[..., Any], settings: dict[str, Any]) -> Callable[..., Any]:
+    return functools.lru_cache(**settings)(function)
+
+
 class _Pickler(cloudpickle.Pickler):
     def __init__(self, keep_out: Callable[[Any], bool] | None, by_value: bool) -> None:
         self.file = io.BytesIO()
@@ -132,6 +143,8 @@ class _Pickler(cloudpickle.Pickler):
             return _inner_function, (value.__code__, value.__module__, value.__defaults__, cells)
         if is_library_function(value):
             return NotImplemented
+        if type(value) is _Cached and self.by_value and is_users_code(value):  # Pickle would send only its name.
+            return _cached, (value.__wrapped__, value.cache_parameters())
         if isinstance(value, types.ModuleType) and value.__name__ not in sys.modules:
             parent, _, name = value.__name__.rpartition(".")
             if getattr(sys.modules.get(parent), name, None) is value:  # A part of an extension, which can't be copied.

@@ -4,6 +4,7 @@ import functools
 import itertools
 import warnings
 import weakref
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -12,7 +13,7 @@ from torch import Tensor, nn
 
 from ..core.boundary import grad_sources
 from ..core.errors import SplitlabError
-from ..core.internals.modules import backward_keeps_graph, backward_will_run
+from ..core.internals.modules import backward_keeps_graph, backward_will_run, zero_grad_is_looking
 from ..core.nest import map_tensors, tensors_in
 from ..link.client import Worker
 from ..link.codecs import Lossy, check_codec
@@ -123,6 +124,12 @@ class Placed(Owner, nn.Module):
     def zero_grad(self, set_to_none: bool = True) -> None:
         with self._placement.guard():
             self._placement.zero_grad()
+
+    def named_modules(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Module]]:
+        """A parent's ``zero_grad`` calls no child's. This is all that it calls, so it is passed on from here."""
+        if self._placement.has_grads and zero_grad_is_looking():
+            self.zero_grad()
+        yield from super().named_modules(*args, **kwargs)
 
     def train(self, mode: bool = True) -> Self:
         self._placement.model.train(mode)

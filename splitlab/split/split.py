@@ -50,6 +50,7 @@ class Split(Trainer):
         *,
         batchnorm: Literal["exact", "per_microbatch"] = "exact",
         auto_schedule: bool = True,
+        scaler: torch.amp.GradScaler | None = None,
         snapshot_share: float = 0.03,
     ) -> None:
         check_codec(compress)
@@ -67,7 +68,7 @@ class Split(Trainer):
         takes_flag = caches and "use_cache" in inspect.signature(model.forward).parameters
         self._training_defaults = {"use_cache": False} if takes_flag else {}
         self._site = LossSite(placement)
-        super().__init__(placement, loss, auto_schedule)
+        super().__init__(placement, loss, auto_schedule, scaler)
 
     @property
     def microbatches(self) -> int:

@@ -1,4 +1,5 @@
 import copy
+import functools
 import random
 
 import pytest
@@ -107,7 +108,7 @@ FAULTS = {
         function(lambda x: torch.from_numpy(x.detach().numpy().astype("f") ** 2 + 9), lambda x, grad: 2 * x * grad),
         [0.7, 1.3, 2.9, 0.1, 0.2],
     ),
-    "a generator of its own": ("random", lambda x, rng=random.Random(0).random: x * rng(), [1.0]),
+    "a generator of its own": ("random", functools.partial(lambda rng, x: x * rng.random(), random.Random(0)), [1.0]),
     "overflow": ("nan", lambda x: (1 + x.exp()).log(), [1.0, 800.0]),
     "nan": ("nan", torch.log, [1.0, -1.0]),
 }

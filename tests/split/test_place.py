@@ -185,3 +185,17 @@ def test_a_transformers_model_gives_its_hidden_states(worker):
         found = remote(ids, output_hidden_states=True)
     assert type(found) is type(expected)
     torch.testing.assert_close(found.hidden_states, expected.hidden_states, rtol=0, atol=0)
+
+
+def test_zero_grad_on_a_module_that_holds_it_reaches_the_worker(worker):
+    model, (skipped, used) = mlp(), (batch(), batch())
+    plain = copy.deepcopy(model)
+    with sl.place(model[2:], worker, optimizer=sgd) as remote:
+        outer = nn.Sequential(model[:2], nn.Sequential(remote))
+        for net in (outer, plain):
+            F.cross_entropy(net(skipped[0]), skipped[1]).backward()
+            net.zero_grad()
+            F.cross_entropy(net(used[0]), used[1]).backward()
+            assert list(net.parameters()) and list(net.modules())  # Looking clears nothing.
+        remote.sync()
+        assert_same_grads(model, plain)

@@ -2,8 +2,10 @@
 
 import collections
 import dataclasses
+import functools
 import random
 import threading
+from typing import ClassVar
 
 import numpy as np
 import pytest
@@ -139,6 +141,100 @@ def test_a_hook_that_fills_a_list_is_refused_on_a_worker(worker):
     model[2].register_forward_hook(lambda _, __, out: kept.append(out))
     with split_of(model, "cpu", worker) as split, pytest.raises(sl.SplitlabError, match="hook '<lambda>' on '2'"):
         split.step(*batch())
+
+
+PENALTIES, CALLS, NOISE = [], 0, np.random.default_rng(0)
+
+
+class Apply(nn.Module):
+    seen = 0
+
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        self.function(x)
+        return x
+
+
+def count_globally(_):
+    global CALLS
+    CALLS += 1
+
+
+def counter():
+    count = 0
+
+    def add(_):
+        nonlocal count
+        count += 1
+
+    return add
+
+
+class Meter:
+    total = 0
+
+    def __call__(self, x):
+        self.total += len(x)
+
+
+@pytest.mark.parametrize(
+    ("function", "named"),
+    [
+        (lambda x: PENALTIES.append(x.square().mean()), "the global PENALTIES"),
+        (lambda x: x.register_hook(lambda grad: PENALTIES.append(grad)), "the global PENALTIES"),
+        (count_globally, "the global CALLS"),
+        (lambda _: NOISE.random(), "the global NOISE"),
+        (counter(), "the variable count"),
+        (lambda _: setattr(Apply, "seen", Apply.seen + 1), r"Apply\.seen"),
+        (Meter(), r"Meter\.total"),
+    ],
+)
+def test_a_variable_that_only_the_worker_would_change_is_refused(worker, function, named):
+    model = mlp(Apply(function))
+    plain = Plain(model)
+    with split_of(model, "cpu", worker) as split:
+        for _ in range(2):
+            with pytest.raises(sl.SplitlabError, match=named):
+                split.step(*batch())
+    assert_same_state(model, plain.model)
+
+
+def test_reading_variables_and_filling_a_functools_cache_are_fine(worker):
+    sizes = []
+
+    class Reads(nn.Module):
+        table: ClassVar = {"gain": torch.tensor(2.0)}
+        ramp = staticmethod(functools.cache(lambda count: torch.arange(count)))
+
+        def forward(self, x):
+            self.sizes.append(len(sizes))
+            return x * self.table["gain"] * self.gain + self.ramp(8)
+
+        @property
+        def gain(self):
+            return SETTINGS["gain"]
+
+    models = [mlp(Reads()), mlp(Reads())]
+    for model in models:
+        model[3].sizes = sizes
+    plains = [Plain(model) for model in models]
+    with split_of(models[0], "cpu", worker) as first, split_of(models[1], "cpu", worker) as second:
+        for _ in range(2):
+            train_both(first, plains[0], 1)
+            train_both(second, plains[1], 1)
+    assert sizes == [0, 1, 2, 3]
+
+
+def test_an_attribute_that_backward_sets_reaches_the_model(worker):
+    model = mlp(Gain())
+    model[2].register_full_backward_hook(lambda layer, _, grads: setattr(layer, "arrived", grads[0]))
+    plain = Plain(model)
+    with split_of(model, "cpu", worker) as split:
+        train_both(split, plain, 2)
+    assert model[2].arrived.equal(plain.model[2].arrived)
 
 
 @pytest.mark.parametrize(

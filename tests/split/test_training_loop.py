@@ -3,12 +3,14 @@
 import copy
 import functools
 import io
+import itertools
 import pickle
 from pathlib import Path
 
 import pytest
 import torch
 from torch import nn
+from torch.nn import functional as F
 from torch.optim import lr_scheduler
 
 from tests.oracle import assert_same_state
@@ -189,3 +191,45 @@ def test_clearing_only_the_gradients_here_is_refused(worker):
             split.step(*batch())
         split.zero_grad()
         train_both(split, plain)
+
+
+@pytest.mark.parametrize("clip", [False, True])
+def test_a_scaler_skips_and_rescales_as_in_plain_training(worker, clip):
+    model = mlp()
+    plain = Plain(model)
+    ours, theirs = (torch.amp.GradScaler("cpu", init_scale=2.0**21, growth_interval=3) for _ in range(2))
+    scales = []
+    with split_of(model, "cpu", worker, scaler=ours) as split:
+        for _ in range(12):
+            for x, y in (batch(), batch()):
+                with torch.autocast("cpu", torch.float16):
+                    split.backward(x, y, scale=0.5)
+                    loss = F.cross_entropy(plain.model(x), y)
+                theirs.scale(loss * 0.5).backward()
+            if clip:
+                theirs.unscale_(plain.optimizer)
+                nn.utils.clip_grad_norm_(plain.model.parameters(), 0.2)
+                split.clip_grad_norm_(0.2)
+                with pytest.raises(RuntimeError, match="has unscaled"):
+                    split.backward(x, y)
+            split.update()
+            theirs.step(plain.optimizer)
+            theirs.update()
+            plain.optimizer.zero_grad()
+            scales.append(ours.get_scale())
+            assert scales[-1] == theirs.get_scale()
+    assert scales[0] == 2.0**20 and any(a == b for a, b in itertools.pairwise(scales))
+    assert_same_state(model, plain.model)
+
+
+def test_an_overflow_on_one_stage_skips_the_update_on_all(worker):
+    model, scaler = mlp(), torch.amp.GradScaler("cpu", init_scale=8)
+    plain = Plain(model)
+    hook = model[4].bias.register_hook(lambda grad: grad / 0)
+    with split_of(model, "cpu", worker, scaler=scaler) as split:
+        split.step(*batch())
+        hook.remove()
+        split.microbatches = 2
+        train_both(split, plain)
+    assert scaler.get_scale() == 4
+    assert_same_state(model, plain.model, 1e-6)

@@ -1,5 +1,6 @@
 """The private fields of a module and of its parameters, for copying them to another process."""
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -54,6 +55,14 @@ def gradient_hooks(tensor: Tensor) -> tuple[list[Any], list[Any]] | None:
     """Those of ``register_hook`` and of ``register_post_accumulate_grad_hook``, or None if there are none."""
     tables: Any = tensor._backward_hooks, tensor._post_accumulate_grad_hooks
     return (list((tables[0] or {}).values()), list((tables[1] or {}).values())) if any(tables) else None
+
+
+def zero_grad_is_looking() -> bool:
+    """For a module's ``named_modules``: whether it is ``Module.zero_grad`` that wants them, for their parameters."""
+    frame: Any = sys._getframe(1)
+    while frame and frame.f_code.co_name in ("named_modules", "_named_members", "named_parameters", "parameters"):
+        frame = frame.f_back
+    return bool(frame) and frame.f_code is nn.Module.zero_grad.__code__
 
 
 def backward_keeps_graph() -> bool:

@@ -68,7 +68,7 @@ class AttributeWatch:
             id(value): (index, key, value)
             for index, _, table in self.tables
             for key, value in table.items()
-            if key not in BOOKKEEPING and key.isidentifier() and id(value) not in self.held and _can_change(value)
+            if key not in BOOKKEEPING and key.isidentifier() and id(value) not in self.held and can_change(value)
         }
         fingerprint(list(mutable.values()))  # The first pickling of a class leaves a note on it.
         self.mutable = [(*place, fingerprint(place[2], self.held)) for place in mutable.values()]
@@ -129,9 +129,9 @@ def follow(module: nn.Module, key: str, how: str, value: Any) -> None:
             object.__setattr__(target, name, item)
 
 
-def _can_change(value: Any) -> bool:
+def can_change(value: Any) -> bool:
     if type(value) is tuple:
-        return any(map(_can_change, value))
+        return any(map(can_change, value))
     return not isinstance(value, _ATOMS) and not callable(value)
 
 

@@ -1,6 +1,8 @@
 """A stage on a worker: it gets its code by message, and follows the client's random streams and modes."""
 
+import contextlib
 import time
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -15,6 +17,7 @@ from .attributes import AttributeWatch, Change, HookWatch, fingerprint
 from .losses import Grads, JoinedLoss, evaluate
 from .modes import under_modes
 from .stage import Call, Stage, Weighing
+from .variables import VariableWatch
 
 
 class HostedStage(Stage):
@@ -65,30 +68,42 @@ class HostedStage(Stage):
             self.module, {*map(id, self.parameters.values()), *map(id, self.buffers.values())}
         )
         self.hooks = HookWatch(self.module)
+        self.variables: VariableWatch | None = None
+
+    @contextlib.contextmanager
+    def _watched(self) -> Iterator[None]:
+        """Around the user's code: what it changes goes back with the reply, or is refused."""
+        if self.variables is None:
+            followed = {*self.attributes.held, *(id(value) for _, _, value, _ in self.attributes.mutable)}
+            self.variables = VariableWatch(self.module, followed)
+        with self.variables.unchanged():
+            yield
+            self.hooks.check()
+        self.changes += self.attributes.changes()
 
     def _arrive(self, tensor: Tensor) -> Tensor:
         return tensor.detach().to(self.device).requires_grad_(tensor.requires_grad)
 
     def forward(self, key: int | None, args: Any, kwargs: dict[str, Any], send: bool = True) -> Any:
-        output = super().forward(key, args, kwargs)
-        self.hooks.check()
-        self.changes += self.attributes.changes()
+        with self._watched():
+            output = super().forward(key, args, kwargs)
         return Lossy(output, self.output_codec) if send else None
 
     def backward(self, key: int, grads: Grads | None, retain_graph: bool = False, weights: Weighing = "now") -> Any:
         """With None for ``grads``, start from those that :meth:`loss` left, if it did."""
         if grads is None and (grads := self.from_loss.pop(key, None)) is None:
             return None
-        found = super().backward(key, grads, retain_graph, weights)
-        self._check_after_backward()
+        with self._watched():
+            found = super().backward(key, grads, retain_graph, weights)
+        self._check_strangers()
         return [grad if grad is None else Lossy(grad, self.input_codec) for grad in found]
 
     def weights(self) -> None:
-        super().weights()
-        self._check_after_backward()
+        with self._watched():
+            super().weights()
+        self._check_strangers()
 
-    def _check_after_backward(self) -> None:
-        self.hooks.check()
+    def _check_strangers(self) -> None:
         for tensor in self.strangers:
             if tensor.grad is not None:
                 raise SplitlabError(
@@ -114,7 +129,7 @@ class HostedStage(Stage):
             self.from_loss = dict(zip(self.graphs, joined.backward(scale), strict=True))
         else:  # The loss simply ends the one graph.
             [(key, (boundary, _))] = self.graphs.items()
-            self.graphs[key], self.from_loss = (boundary, loss), {key: [torch.full_like(loss, scale)]}
+            self.graphs[key], self.from_loss = (boundary, loss), {key: [torch.ones_like(loss) * scale]}
         return loss.detach()
 
     def outputs(self) -> list[Any]:

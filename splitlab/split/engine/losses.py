@@ -40,7 +40,7 @@ def evaluate(function: Loss, output: Any, target: Any) -> Tensor:
 
 def backpropagate(loss: Tensor, scale: float, retain_graph: bool = False) -> None:
     with without_autocast():
-        loss.backward(torch.full_like(loss, scale), retain_graph=retain_graph)
+        loss.backward(torch.ones_like(loss) * scale, retain_graph=retain_graph)
 
 
 class JoinedLoss:

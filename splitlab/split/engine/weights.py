@@ -91,6 +91,12 @@ class Weights:
         grads = self.grads(list(self.parameters), take=False)
         return {name: torch.linalg.vector_norm(grad, order) for name, grad in grads.items()}
 
+    def unscale(self, scale: float) -> bool:
+        """Divide the gradients by ``scale``, and say whether they are all finite."""
+        grads = [grad.mul_(1 / scale) for grad in self.grads(list(self.parameters), take=False).values()]
+        finite = [(grad.coalesce().values() if grad.is_sparse else grad).isfinite().all() for grad in grads]
+        return not finite or bool(torch.stack(finite).all())
+
     def clip(self, max_norm: float, total: Tensor) -> None:
         nn.utils.clip_grads_with_norm_(self.parameters.values(), max_norm, total)
 

@@ -1,5 +1,6 @@
 """Whatever changes between steps, the gradient is right or there is an error."""
 
+import contextlib
 import random
 import time
 
@@ -157,7 +158,9 @@ CHANGES = {
 
 @pytest.mark.parametrize("name", CHANGES)
 def test_a_change_between_steps(devices, name):
-    compare(Around(CHANGES[name]), devices, batches(6), turning(1, 2, 1, 1, 3, 2))
+    refused = name == "number on the class" and isinstance(devices[0], sl.Worker)
+    with pytest.raises(sl.SplitlabError, match=r"changes OnClass\.factor") if refused else contextlib.nullcontext():
+        compare(Around(CHANGES[name]), devices, batches(6), turning(1, 2, 1, 1, 3, 2))
 
 
 def test_values_on_ctx_travel_without_a_new_graph(devices):

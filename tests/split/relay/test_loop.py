@@ -110,7 +110,7 @@ def test_a_loss_that_learns_and_logs_works_here_and_is_refused_on_a_worker(worke
         plain.step(x, y)
     assert ours == heat.grad
     with relay_of(model, worker, "cpu", loss=loss, send=send) as relay:
-        with pytest.raises(sl.SplitlabError, match="changes a variable outside itself"):
+        with pytest.raises(sl.SplitlabError, match="changes the variable log"):
             relay.step(x, y)
         relay.loss = lambda output, y: F.cross_entropy(output / heat, y)
         with pytest.raises(sl.SplitlabError, match="gradient would be lost"):
