@@ -29,6 +29,11 @@ def tensors_in(nest: Any) -> list[Tensor]:
     return found
 
 
+def distinct_tensors(nest: Any) -> list[Tensor]:
+    """The tensors in ``nest``, each once."""
+    return list({id(tensor): tensor for tensor in tensors_in(nest)}.values())
+
+
 def with_tensors(nest: Any, tensors: Iterable[Any]) -> Any:
     """``nest`` with its tensors replaced by ``tensors``, in the order of :func:`tensors_in`."""
     remaining = iter(tensors)

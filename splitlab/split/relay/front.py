@@ -8,14 +8,14 @@ from torch import Tensor
 
 from ...core.contents import checksum
 from ...core.errors import SplitlabError
-from ...core.nest import map_tensors
+from ...core.nest import distinct_tensors, map_tensors
 from ..engine.attributes import fingerprint
 from ..engine.hosted import HostedStage
 from .changes import Copies
 from .outline import first_difference
 from .parcels import wrap
 from .recording import Recording
-from .side import Side, distinct_tensors
+from .side import Side
 
 
 class Front(Side):
@@ -90,8 +90,8 @@ class Front(Side):
             "edits": (self._edits, self.edits()),
         }
         if not obstacle:
-            labels, blocks = wrap([kept.intact() for kept in outline.kept], self.parameters)
-            report |= {"blocks": blocks, "saved": (labels, [n.item() for n in outline.numbers], outline.notes)}
+            plan, pieces = wrap([kept.intact() for kept in outline.kept], self.parameters)
+            report |= {"pieces": pieces, "saved": (plan, [n.item() for n in outline.numbers], outline.notes)}
         return report
 
     def origin(self) -> dict[str, Any]:

@@ -37,13 +37,14 @@ class Outline:
         self.numbers: list[Tensor] = []
         self.contexts: list[dict[str, Any]] = []
         self.notes: list[dict[str, Any]] = []
-        """``contexts``, with each tensor replaced by its position in ``kept`` and its ``requires_grad``."""
+        """``contexts``, with three numbers for a tensor: its place in ``kept``, ``requires_grad``, which parameter it is."""
         self.strangers: list[Tensor] = []
         """Leaves that are neither parameters nor inputs."""
         self.obstacle: str | None = "forward registers a hook" if recording.hooked else None
         """Why this graph can't be used for another pass, if it can't."""
         self.secretive = False
         self._names = {id(tensor): name for name, tensor in parameters.items()}
+        self._places = {key: place for place, key in enumerate(self._names)}
         self._module = module
         self._code: dict[type, bytes] = {}
         self._strides: list[Any] = []
@@ -124,7 +125,9 @@ class Outline:
         def keep(tensor: Tensor) -> Tensor:
             saved.append(Kept(tensor))
             forms.append(self._keep(saved[-1], node))
-            return torch.tensor([len(self.kept) - 1, tensor.requires_grad], device="cpu")
+            return torch.tensor(
+                [len(self.kept) - 1, tensor.requires_grad, self._places.get(id(tensor), -1)], device="cpu"
+            )
 
         self.notes.append(map_tensors(keep, values))
         if any(kept.maker is not None and kept.maker not in self._births for kept in saved):

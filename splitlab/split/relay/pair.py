@@ -8,6 +8,7 @@ from typing import Any, cast
 from torch import Tensor, nn
 
 from ...core.internals.modules import gradient_hooks
+from ...core.nest import distinct_tensors
 from ...link.channel import SHARED
 from ...link.client import Worker
 from ...link.pickling import Packed, pack
@@ -18,8 +19,7 @@ from ..engine.staging import Place
 from .changes import Copies
 from .front import Front, HostedFront
 from .loopback import Loopback, pack_for_here
-from .parcels import Block, block_size, in_messages, size_of
-from .side import distinct_tensors
+from .parcels import in_messages, size_of
 from .twin import Twin
 
 
@@ -57,9 +57,9 @@ class TwinHandle(RemoteHandle):
     def pack(self, module: nn.Module) -> Packed:
         return self._packed
 
-    def stock(self, blocks: list[Block]) -> None:
+    def stock(self, pieces: list[Tensor]) -> None:
         """Send saved tensors. The twin takes in one message while the next is written. The last joins a call."""
-        *parts, (last, _) = list(in_messages(blocks, block_size)) or [([], 0)]
+        *parts, (last, _) = list(in_messages(pieces, size_of)) or [([], 0)]
         under_way, unread = [], 0
         for number, (part, size) in enumerate(parts, 1):
             under_way.append(self.post(("stock", part), computes=True))

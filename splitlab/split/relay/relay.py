@@ -20,7 +20,7 @@ from ..engine.stage import Call
 from ..engine.trainer import Trainer, resolve_places
 from .front import Front
 from .pair import Pair, TwinHandle
-from .parcels import block_size, size_of
+from .parcels import size_of
 from .side import Objective
 
 WAYS = ("saved", "inputs")
@@ -64,6 +64,7 @@ class Relay(Trainer):
         scheduler: MakeScheduler | None = None,
         *,
         send: Literal["saved", "inputs"] = "saved",
+        scaler: torch.amp.GradScaler | None = None,
         auto_schedule: bool = True,
         snapshot_share: float = 0.03,
     ) -> None:
@@ -78,7 +79,7 @@ class Relay(Trainer):
         self._mixed = len({(place.device if isinstance(place, Worker) else place).type for place in places}) > 1
         self._objective = Objective(model, loss)
         placement = Pair("Relay", model, places, optimizer, scheduler, snapshot_share=snapshot_share)
-        super().__init__(placement, loss, auto_schedule)
+        super().__init__(placement, loss, auto_schedule, scaler)
 
     @property
     def send(self) -> str:
@@ -144,10 +145,10 @@ class Relay(Trainer):
         else:
             calls += [("adopt", report["key"])] if graph == "rebuilt" else []
             calls += [("write", edits_during), ("fill", report["key"], *report["saved"]), ("backward", 0, scale, True)]
-        blocks = report.pop("blocks", [])
-        sent = sum(map(block_size, blocks)) + sum(map(size_of, tensors_in((report["edits"], origin))))
-        twin.stock(blocks)
-        del blocks  # The first device needn't hold the activations through backward.
+        pieces = report.pop("pieces", [])
+        sent = sum(map(size_of, [*pieces, *tensors_in((report["edits"], origin))]))
+        twin.stock(pieces)
+        del pieces  # The first device needn't hold the activations through backward.
         answer = twin.post(*calls, computes=True, share_streams=True).result()
         if graph == "recomputed" and (edits_during or answer["buffers"]):
             twin.order(("write", edits_during))

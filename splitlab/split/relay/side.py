@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from ...core.boundary import Boundary
-from ...core.nest import tensors_in
 from ...core.streams import read_streams
 from ..engine.losses import Loss, evaluate
 from ..engine.stage import Stage
@@ -48,7 +47,3 @@ class Side(Stage):
         return [
             digest(state) for state in (now["torch"], *now["gpus"]) if state not in (chance["torch"], *chance["gpus"])
         ]
-
-
-def distinct_tensors(nest: Any) -> list[Tensor]:
-    return list({id(tensor): tensor for tensor in tensors_in(nest)}.values())

@@ -23,7 +23,7 @@ from ..engine.losses import Grads
 from ..engine.stage import Stage
 from .changes import Copies, fresh_copy
 from .outline import carried, first_difference
-from .parcels import Block, Label, unwrap
+from .parcels import unwrap
 from .recording import Recording
 from .side import Graph, Side
 
@@ -36,7 +36,7 @@ class Twin(Side, HostedStage):
     def __init__(self, device: torch.device, codecs: tuple[str | None, str | None]) -> None:
         super().__init__(device, codecs)
         self.cache: OrderedDict[str, tuple[Graph, list[bool]]] = OrderedDict()
-        self._blocks: list[Block] = []
+        self._pieces: list[Tensor] = []
         self._told: dict[str, Tensor] = {}
         self._moved: set[str] = set()
 
@@ -47,7 +47,7 @@ class Twin(Side, HostedStage):
     def undo(self, attempt: int) -> None:
         super().undo(attempt)
         self.forget()
-        self._blocks = []
+        self._pieces = []
         vars(self).pop("graph", None)
 
     def forget(self) -> None:
@@ -65,8 +65,8 @@ class Twin(Side, HostedStage):
         self._told |= origin["buffers"]
         self.buffers = {name: buffer.to(self.device, copy=True) for name, buffer in self._told.items()}
         super().load(code, [part if isinstance(part, str) else fresh_copy(part) for part in outside], trainable)
-        labels, blocks = origin["inputs"]
-        tensors: Any = unwrap(labels, blocks, {}, [self.device] * len(labels))
+        plan, pieces = origin["inputs"]
+        tensors: Any = unwrap(plan, pieces, {}, [self.device] * len(origin["needs_grad"]))
         tensors = [tensor.requires_grad_(flag) for tensor, flag in zip(tensors, origin["needs_grad"], strict=True)]
         call = unpack(inputs[0], [tensors[part] if isinstance(part, int) else part for part in inputs[1]])
         self._origin, self._recording = origin, Recording()
@@ -120,30 +120,26 @@ class Twin(Side, HostedStage):
 
     # Backward.
 
-    def stock(self, blocks: list[Block]) -> None:
-        self._blocks += blocks
+    def stock(self, pieces: list[Tensor]) -> None:
+        self._pieces += pieces
 
-    def fill(self, key: str, labels: list[Label], numbers: list[Any], notes: list[dict[str, Any]]) -> None:
+    def fill(self, key: str, plan: str, numbers: list[Any], notes: list[dict[str, Any]]) -> None:
         """Put the first device's values into the graph under ``key``."""
         self.cache.move_to_end(key)
         self.graph, flags = self.cache[key]
-        for parameter, flag in zip(self.parameters.values(), flags, strict=True):
+        weights = list(self.parameters.values())
+        for parameter, flag in zip(weights, flags, strict=True):
             parameter.requires_grad_(flag)
-        outline, blocks, self._blocks = self.graph.outline, self._blocks, []
-        tensors: Any = unwrap(labels, blocks, self.parameters, [kept.device for kept in outline.kept])
+        outline, pieces, self._pieces = self.graph.outline, self._pieces, []
+        tensors: Any = unwrap(plan, pieces, self.parameters, [kept.device for kept in outline.kept])
         for kept, tensor in zip(outline.kept, tensors, strict=True):
             kept.fill(tensor)
         for held, number in zip(outline.numbers, numbers, strict=True):
             held.data.fill_(number)
 
         def noted(mark: Tensor) -> Tensor:
-            index, needs_grad = mark.tolist()
-            whole = self.parameters.get(labels[index][0])  # type: ignore[index]
-            return (
-                whole
-                if whole is not None and whole.is_set_to(tensors[index])
-                else tensors[index].requires_grad_(bool(needs_grad))
-            )
+            index, needs_grad, place = mark.tolist()
+            return weights[place] if place >= 0 else tensors[index].requires_grad_(bool(needs_grad))
 
         for context, note in zip(outline.contexts, notes, strict=True):
             context.update(map_tensors(noted, note))

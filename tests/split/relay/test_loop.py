@@ -47,6 +47,25 @@ def test_accumulation_clipping_a_scheduler_and_sync(devices, send):
     assert_same_grads(model, plain.model)
 
 
+def test_a_scaler_skips_and_rescales_as_in_plain_training(worker, send):
+    model = mlp()
+    plain, scales = Plain(model), []
+    ours, theirs = (torch.amp.GradScaler("cpu", init_scale=2.0**19, growth_interval=3) for _ in range(2))
+    with relay_of(model, "cpu", worker, scaler=ours, send=send) as relay:
+        for x, y in (batch() for _ in range(10)):
+            with torch.autocast("cpu", torch.float16):
+                relay.step(x, y)
+                loss = F.cross_entropy(plain.model(x), y)
+            theirs.scale(loss).backward()
+            theirs.step(plain.optimizer)
+            theirs.update()
+            plain.optimizer.zero_grad()
+            scales.append(ours.get_scale())
+            assert scales[-1] == theirs.get_scale()
+    assert scales[0] == 2.0**18 and len(set(scales)) < len(scales)
+    assert_same_state(model, plain.model)
+
+
 def test_the_timeline_has_forward_on_one_device_and_the_rest_on_the_other(devices):
     with relay_of(mlp(), *devices) as relay:
         for _ in range(2):
@@ -155,10 +174,10 @@ def test_any_views_arrive_with_their_values_and_strides(number):
         lambda t: t[:1].expand(4, -1) if len(t) else t,
     ]
     views = [functools.reduce(lambda t, way: way(t), chance.choices(ways, k=2), chance.choice(bases)) for _ in range(6)]
-    labels, blocks = wrap(views, {"weight": weight})
-    blocks = [(size, [(place, values.clone()) for place, values in parts]) for size, parts in blocks]
-    assert sum(size_of(values) for _, parts in blocks for _, values in parts) <= sum(t.nbytes for t in bases[1:])
-    for ours, view in zip(unwrap(labels, blocks, {"weight": weight.clone()}, ["cpu"] * 6), views, strict=True):
+    plan, pieces = wrap(views, {"weight": weight})
+    pieces = [piece.clone() for piece in pieces]
+    assert sum(map(size_of, pieces)) <= sum(t.nbytes for t in bases[1:])
+    for ours, view in zip(unwrap(plan, pieces, {"weight": weight.clone()}, ["cpu"] * 6), views, strict=True):
         assert torch.equal(ours, view) and ours.stride() == view.stride()
 
 
