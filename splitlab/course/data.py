@@ -1,5 +1,6 @@
 """The lessons' data. Nothing is downloaded."""
 
+import contextlib
 import functools
 import random
 from collections.abc import Iterator
@@ -8,6 +9,14 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+
+
+@contextlib.contextmanager
+def seeded(seed: int = 0) -> Iterator[None]:
+    """The same random numbers every time, and the reader's own stream is left as it was."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        yield
 
 
 class Digits(NamedTuple):

@@ -1,4 +1,4 @@
-"""The picture of a model in parts, with what crosses each cut."""
+"""Pieces that the lessons' pictures share: a model in parts, boxes and arrows, a wide panel."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -7,6 +7,8 @@ from matplotlib.patches import FancyBboxPatch
 
 from ..core import palette
 from ..core.style import Plot, figure
+
+Point = tuple[float, float]
 
 
 class Part(NamedTuple):
@@ -17,37 +19,51 @@ class Part(NamedTuple):
 
 def draw_parts(parts: Sequence[Part], links: Sequence[tuple[str, str | None]], ax: Any = None) -> Plot:
     """``links`` name what goes forward and what comes back over each cut. None: nothing comes back."""
-    if ax is None:
-        _, ax = figure(size=(9, 2))
-    ax.set_axis_off()
+    ax = ax or figure(size=(9, 2))[1]
     gap, left = 1.7, 0.0
     for index, part in enumerate(parts):
         width = max(len(part.layers) + 0.3, 1.9)
-        _box(ax, left, 0, width, 1.6, "#f3f5f8", palette.GREY)
-        ax.text(left + width / 2, 1.36, part.title, ha="center", va="center", weight="bold", color=palette.INK)
-        ax.text(left + width / 2, 0.2, part.note, ha="center", va="center", size=9, color=palette.INK)
+        _box(ax, (left, 0), width, 1.6, "#f3f5f8", palette.GREY)
+        label(ax, (left + width / 2, 1.36), part.title, size=10, weight="bold")
+        label(ax, (left + width / 2, 0.2), part.note)
         first = left + (width - len(part.layers)) / 2
-        for position, layer in enumerate(part.layers):
-            _box(ax, first + position + 0.06, 0.48, 0.88, 0.6, "white", palette.INK)
-            ax.text(first + position + 0.5, 0.78, layer, ha="center", va="center", size=9, color=palette.INK)
+        for position, name in enumerate(part.layers):
+            layer(ax, (first + position + 0.5, 0.78), name)
         left += width
         if index < len(links):
-            forward, back = links[index]
-            ends = left + 0.08, left + gap - 0.08
-            _arrow(ax, *ends, 0.98, palette.FORWARD, "-")
-            ax.text(left + gap / 2, 1.1, forward, ha="center", va="bottom", size=9, color=palette.INK)
+            (forward, back), start, end = links[index], left + 0.08, left + gap - 0.08
+            arrow(ax, (start, 0.98), (end, 0.98), palette.FORWARD)
+            label(ax, (left + gap / 2, 1.18), forward)
             if back is not None:
-                _arrow(ax, *ends[::-1], 0.6, palette.BACKWARD, "--")
-            ax.text(left + gap / 2, 0.46, back or "nothing back", ha="center", va="top", size=9, color=palette.INK)
+                arrow(ax, (end, 0.6), (start, 0.6), palette.BACKWARD)
+            label(ax, (left + gap / 2, 0.38), back or "nothing back")
             left += gap
     ax.set(xlim=(-0.1, left + 0.1), ylim=(-0.08, 1.68))
+    ax.set_axis_off()
     return ax.figure
 
 
-def _box(ax: Any, x: float, y: float, width: float, height: float, fill: str, edge: str) -> None:
-    ax.add_patch(FancyBboxPatch((x, y), width, height, "round,pad=0,rounding_size=0.08", fc=fill, ec=edge, lw=1))
+def layer(ax: Any, middle: Point, name: str, colour: str = palette.INK) -> None:
+    _box(ax, (middle[0] - 0.44, middle[1] - 0.3), 0.88, 0.6, "white", colour)
+    label(ax, middle, name)
 
 
-def _arrow(ax: Any, start: float, end: float, y: float, colour: str, line: str) -> None:
-    ax.plot([start, end], [y, y], line, color=colour, lw=2)
-    ax.plot([end], [y], ">" if end > start else "<", color=colour, ms=8)
+def label(ax: Any, middle: Point, text: str, size: float = 9, **style: Any) -> None:
+    ax.text(*middle, text, ha="center", va="center", size=size, color=palette.INK, **style)
+
+
+def arrow(ax: Any, start: Point, end: Point, colour: str) -> None:
+    ax.annotate("", end, start, arrowprops={"arrowstyle": "-|>", "color": colour, "lw": 2, "shrinkA": 0, "shrinkB": 0})
+
+
+def _box(ax: Any, corner: Point, width: float, height: float, fill: str, edge: str) -> None:
+    ax.add_patch(FancyBboxPatch(corner, width, height, "round,pad=0,rounding_size=0.08", fc=fill, ec=edge, lw=1))
+
+
+def whole_row(axes: Sequence[Any]) -> Any:
+    """One panel in place of a row of them."""
+    first, *others = axes
+    for ax in others:
+        ax.remove()
+    first.set_subplotspec(first.get_gridspec()[first.get_subplotspec().rowspan[0], :])
+    return first

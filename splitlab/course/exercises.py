@@ -1,13 +1,24 @@
 """Exercise checkers: they give a verdict with a hint, and never stop Run All."""
 
 import functools
+import html
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal, ParamSpec
 
-import torch
+from torch import nn
+
+from ..core import palette
+from .data import seeded
 
 P = ParamSpec("P")
+
+_LOOKS = {
+    "unsolved": ("○ Not solved yet.", palette.GREY),
+    "wrong": ("✗ Not yet.", palette.RED),
+    "right": ("✓ Right.", palette.GREEN),
+}
 
 
 @dataclass(frozen=True)
@@ -19,9 +30,12 @@ class Verdict:
         return self.status == "right"
 
     def __repr__(self) -> str:
-        return {"unsolved": "○ Not solved yet.", "wrong": "✗ Not yet.", "right": "✓ Right."}[self.status] + (
-            f" {self.message}"
-        )
+        return f"{_LOOKS[self.status][0]} {self.message}"
+
+    def _repr_html_(self) -> str:
+        title, colour = _LOOKS[self.status]
+        message = re.sub(r"`([^`]+)`", r"<code>\1</code>", html.escape(self.message))
+        return f'<div style="border-left: 4px solid {colour}; padding: 4px 10px"><b>{title}</b> {message}</div>'
 
 
 class _Hint(Exception):
@@ -34,11 +48,18 @@ def require(condition: object, hint: str) -> None:
         raise _Hint(hint)
 
 
+def same_gradients(model: nn.Module, reference: nn.Module) -> bool:
+    """Whether every parameter has a gradient, and it is that of its twin in ``reference``."""
+    return all(
+        ours.grad is not None and theirs.grad is not None and ours.grad.allclose(theirs.grad, 1e-3, 1e-6)
+        for ours, theirs in zip(model.parameters(), reference.parameters(), strict=True)
+    )
+
+
 def exercise(check: Callable[P, str]) -> Callable[P, Verdict]:
     """Turn a function that calls :func:`require` and returns a word of praise into a checker.
 
-    The check runs under a fixed seed, and leaves the reader's random stream as it was. An answer that raises
-    ``NotImplementedError`` counts as unsolved.
+    The check runs under a fixed seed. An answer that raises ``NotImplementedError`` counts as unsolved.
 
     >>> @exercise
     ... def check_double(double):
@@ -51,8 +72,7 @@ def exercise(check: Callable[P, str]) -> Callable[P, Verdict]:
     @functools.wraps(check)
     def checker(*args: P.args, **kwargs: P.kwargs) -> Verdict:
         try:
-            with torch.random.fork_rng(devices=[]):
-                torch.default_generator.manual_seed(0)
+            with seeded():
                 return Verdict("right", check(*args, **kwargs))
         except NotImplementedError:
             return Verdict("unsolved", "Write your answer in this cell and run it again.")

@@ -1,37 +1,46 @@
 """The shell that every lesson's widget shares."""
 
 import base64
+import functools
 import html
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from contextvars import ContextVar
+from typing import Any, TypeVar
 
 import ipywidgets
 
 from ..core.style import Plot
+from ..graphs.svg import as_img
+
+T = TypeVar("T")
+
+_status: ContextVar[ipywidgets.HTML | None] = ContextVar("status", default=None)  # Of the Explorer that is drawing.
 
 
 class Panel:
-    """A widget that carries a still picture of itself, for a reader with no kernel."""
+    """Rows of controls over a picture. The first picture is also stored, for a reader with no kernel."""
 
-    def __init__(self, widget: ipywidgets.Widget, still: bytes) -> None:
-        self.widget = widget
+    def __init__(self, rows: Iterable[Iterable[ipywidgets.Widget]], still: bytes, format: str = "png") -> None:
         self.still = still
+        layout = {"max_width": "100%", "align_self": "flex-start"}
+        self.image = ipywidgets.Image(value=still, format=format, layout=layout)
+        self.widget = ipywidgets.VBox([*map(_row, rows), self.image])
 
     def _repr_mimebundle_(self, **_: Any) -> dict[str, Any]:
-        still = base64.b64encode(self.still).decode()
-        return {**self.widget._repr_mimebundle_(), "image/png": still, "text/plain": "<widget>"}
+        bundle = self.widget._repr_mimebundle_() | {"text/plain": "<widget>"}
+        if self.image.format == "png":
+            return bundle | {"image/png": base64.b64encode(self.still).decode()}
+        return bundle | {"text/html": as_img(self.still.decode())}
 
 
-def picture(png: bytes) -> ipywidgets.Image:
-    return ipywidgets.Image(value=png, format="png", layout={"max_width": "100%", "align_self": "flex-start"})
-
-
-def row(*controls: ipywidgets.Widget) -> ipywidgets.Box:
+def _row(controls: Iterable[ipywidgets.Widget]) -> ipywidgets.Box:
     """Controls side by side, wrapping in a narrow window, with room for their whole labels."""
-    for control in controls:
+    layout = {"flex_flow": "row wrap", "align_items": "center", "grid_gap": "0 16px", "min_height": "32px"}
+    box = ipywidgets.Box(list(controls), layout=layout)
+    for control in box.children:
         if hasattr(control.style, "description_width"):
             control.style.description_width = "initial"
-    return ipywidgets.Box(controls, layout={"flex_flow": "row wrap", "align_items": "center", "grid_gap": "0 16px"})
+    return box
 
 
 def error_html(error: BaseException) -> str:
@@ -40,27 +49,38 @@ def error_html(error: BaseException) -> str:
 
 
 class Explorer(Panel):
-    """Controls over a picture: ``draw(**values)`` runs again whenever one of them moves."""
+    """``draw(**values)`` runs whenever a control moves. Each picture is kept, so moving back is immediate."""
 
     def __init__(self, draw: Callable[..., Plot], **controls: ipywidgets.Widget) -> None:
-        self.draw = draw
         self.controls = controls
-        self.image = picture(self._render())
         self.status = ipywidgets.HTML()
+        self._png = functools.lru_cache(256)(lambda **values: draw(**values).png())
         for control in controls.values():
             if control.has_trait("continuous_update"):
                 control.continuous_update = False
             control.observe(self._redraw, "value")
-        super().__init__(ipywidgets.VBox([row(*controls.values(), self.status), self.image]), self.image.value)
+        super().__init__([controls.values(), [self.status]], self._picture())
 
-    def _render(self) -> bytes:
-        return self.draw(**{name: control.value for name, control in self.controls.items()}).png()
+    def _picture(self) -> bytes:
+        return self._png(**{name: control.value for name, control in self.controls.items()})
 
     def _redraw(self, _change: object) -> None:
         self.status.value = "<i>running…</i>"
+        _status.set(self.status)
         try:
-            self.image.value = self._render()
+            self.image.value = self._picture()
+            self.status.value = ""
         except (Exception, KeyboardInterrupt) as error:
             self.status.value = error_html(error)
-        else:
-            self.status.value = ""
+        finally:
+            _status.set(None)
+
+
+def reported(items: Iterable[T], total: int, label: str) -> Iterator[T]:
+    """Go through the steps of slow work. If an :class:`Explorer` is waiting for it, that shows a progress bar."""
+    for done, item in enumerate(items):
+        if status := _status.get():
+            # A value that hasn't changed isn't sent, so the browser gets 25 messages at most.
+            bar = f'<progress max="25" value="{25 * done // total}"></progress>'
+            status.value = f"{bar} <i>running… {html.escape(label)}</i>"
+        yield item

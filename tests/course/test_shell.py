@@ -6,8 +6,8 @@ import torch
 
 from splitlab.core.style import figure
 from splitlab.course import data
-from splitlab.course.exercises import exercise
-from splitlab.course.widgets import Explorer
+from splitlab.course.exercises import Verdict, exercise
+from splitlab.course.widgets import Explorer, reported
 
 
 def test_making_the_data_leaves_the_global_generators_alone():
@@ -33,3 +33,26 @@ def test_a_widgets_error_is_shown_as_text():
     widget = Explorer(draw, n=ipywidgets.IntSlider(0))
     widget.controls["n"].value = 1
     assert "&lt;b&gt;" in widget.status.value
+
+
+def test_a_verdict_is_shown_as_text():
+    shown = Verdict("wrong", "`a<b` and <script>")._repr_html_()
+    assert "<code>a&lt;b</code>" in shown and "<script>" not in shown
+
+
+def test_slow_work_moves_a_progress_bar_and_is_done_once_for_a_setting():
+    drawn, shown = [], []
+
+    def draw(n):
+        drawn.append(sum(reported(range(1000), 1000, "adding")) + n)
+        return figure()[0]
+
+    widget = Explorer(draw, n=ipywidgets.IntSlider(0))
+    widget.status.observe(lambda change: shown.append(change.new), "value")
+    widget.controls["n"].value = 1
+    bars = [text for text in shown if "<progress" in text and "adding" in text]
+    assert len(set(bars)) == len(bars) == 25 and shown[-1] == ""
+    widget.controls["n"].value = 0
+    assert drawn == [499_500, 499_501]
+    list(reported(range(3), 3, "in a cell"))
+    assert widget.status.value == ""

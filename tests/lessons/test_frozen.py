@@ -4,7 +4,7 @@ import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
 import splitlab as sl
-from splitlab.course.lessons import frozen, frozen_checks
+from splitlab.course.lessons import frozen
 
 
 @pytest.mark.parametrize("back_end", frozen.BACK_ENDS)
@@ -60,5 +60,5 @@ def call(net2, z):
     ],
 )
 def test_a_wrong_answer_gets_its_hint(checker, answer, hint):
-    verdict = getattr(frozen_checks, f"check_{checker}")(answer)
+    verdict = getattr(frozen, f"check_{checker}")(answer)
     assert verdict.status == "wrong" and hint in verdict.message, verdict

@@ -9,9 +9,9 @@ from splitlab.course.lessons import gradnorm_models as models
 @pytest.fixture
 def short_runs(monkeypatch):
     monkeypatch.setattr(models, "STEPS", 50)
-    models.train.cache_clear()
     yield
     models.train.cache_clear()
+    models.papers_toy.cache_clear()
 
 
 def test_the_widget_redraws_at_both_ends_and_leaves_the_random_stream_alone(short_runs):

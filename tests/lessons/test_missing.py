@@ -3,7 +3,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from splitlab.course.lessons import missing, missing_checks
+from splitlab.course.lessons import missing
 
 
 @pytest.mark.parametrize("choice", missing.CHOICES)
@@ -45,7 +45,7 @@ def test_a_half_repaired_loop_gets_a_hint(clears, weight_of, hint):
             (F.mse_loss(model(x), y) + 0.1 * weight_of(model.weight).abs().sum()).backward()
             optimizer.step()
 
-    assert hint in missing_checks.check_train(train).message
+    assert hint in missing.check_train(train).message
 
 
 @pytest.mark.parametrize(
@@ -63,7 +63,7 @@ def test_a_half_repaired_model_gets_a_hint(container, dim, hint):
             x = self.layers[1](self.layers[0](x).tanh())
             return self.head((self.score(x).softmax(dim) * x).sum(1))
 
-    assert hint in missing_checks.check_pooler(Pooler).message
+    assert hint in missing.check_pooler(Pooler).message
 
 
 @pytest.mark.parametrize(
@@ -85,4 +85,4 @@ def test_a_wrong_backward_gets_a_hint(formula, hint):
         def backward(ctx, grad):
             return formula(grad, *ctx.saved_tensors)
 
-    assert hint in missing_checks.check_log_cosh(LogCosh).message
+    assert hint in missing.check_log_cosh(LogCosh).message

@@ -5,7 +5,6 @@ import torch
 import torch.nn.functional as F
 
 from splitlab.course.lessons import relay as lesson
-from splitlab.course.lessons import relay_checks as checks
 
 
 def test_saved_tensors_grow_with_the_batch_and_the_weights_do_not():
@@ -26,7 +25,7 @@ def test_the_controls_redraw_and_leave_the_random_stream_alone():
     state = torch.get_rng_state()
     explorer = lesson.explorer()
     pictures = {bytes(explorer.image.value), lesson.opening().png()}
-    moves = [("rows", 2), *(("model", name) for name in lesson.MODELS), ("rows", 64)]
+    moves = [("rows", 2), *(("model", name) for name in lesson.MODELS), ("rows", 32)]
     for control, value in moves:
         explorer.controls[control].value = value
         assert explorer.status.value == ""
@@ -47,12 +46,12 @@ def from_state(model, message):
 @pytest.mark.parametrize(
     ("check", "answer", "hint"),
     [
-        (checks.check_relu, (lambda x: (x.relu(), x), lambda grad, x: grad * (x > 0)), "100% of the size"),
-        (checks.check_relu, (lambda x: (x.relu(), None), lambda grad, _: grad), "not ReLU's gradient"),
-        (checks.check_bytes_to_send, (lambda saved, _: sum(t.nbytes for t in saved),), "travels once"),
-        (checks.check_bytes_to_send, (lambda s, _: sum({t.data_ptr(): t.nbytes for t in s}.values()),), "A slice"),
-        (checks.check_recompute, (late_state, from_state), "other dropout masks"),
-        (checks.check_recompute, (late_state, lambda model, message: None), "must leave gradients"),
+        (lesson.check_relu, (lambda x: (x.relu(), x), lambda grad, x: grad * (x > 0)), "100% of the size"),
+        (lesson.check_relu, (lambda x: (x.relu(), None), lambda grad, _: grad), "not ReLU's gradient"),
+        (lesson.check_bytes_to_send, (lambda saved, _: sum(t.nbytes for t in saved),), "travels once"),
+        (lesson.check_bytes_to_send, (lambda s, _: sum({t.data_ptr(): t.nbytes for t in s}.values()),), "A slice"),
+        (lesson.check_recompute, (late_state, from_state), "other dropout masks"),
+        (lesson.check_recompute, (late_state, lambda model, message: None), "must leave gradients"),
     ],
 )
 def test_a_wrong_answer_gets_a_hint(check, answer, hint):

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from splitlab.course.lessons import retain, retain_checks
+from splitlab.course.lessons import retain
 
 
 @pytest.mark.parametrize("switches", list(itertools.product([False, True], repeat=4)), ids=str)
@@ -63,5 +63,5 @@ def equal_weights(model, x, y, size):
     ],
 )
 def test_a_wrong_answer_gets_its_hint(checker, answer, hint):
-    verdict = getattr(retain_checks, f"check_{checker}")(answer)
+    verdict = getattr(retain, f"check_{checker}")(answer)
     assert verdict.status == "wrong" and hint in verdict.message, verdict

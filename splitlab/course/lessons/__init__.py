@@ -1,1 +1,1 @@
-"""Each lesson's pictures, widget and exercise checks."""
+"""A module for each lesson: its pictures, then its widget, then the checkers of its exercises."""

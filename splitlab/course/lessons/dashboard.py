@@ -18,9 +18,10 @@ from ...link.spawn import LocalWorker, spawn
 from ...link.traffic import Traffic
 from ...split.engine.timeline import Timeline
 from ...split.split import Split
-from ..data import batches, mnist1d
+from ..data import batches, mnist1d, seeded
+from ..diagrams import whole_row
 from ..models import cnn
-from ..widgets import Panel, error_html, picture, row
+from ..widgets import Panel, error_html
 from .two_devices import draw_losses, typical
 
 STEPS, BATCH = 1000, 256
@@ -41,8 +42,7 @@ class Run:
 
     def __init__(self) -> None:
         self.data = mnist1d()
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(0)
+        with seeded():
             self.model = cnn(width=64)
         self.batches = batches(self.data.x, self.data.y, BATCH, STEPS)
         self.losses: list[float] = []
@@ -81,10 +81,8 @@ class Run:
         self.timelines.clear()
 
     def draw(self) -> Plot:
-        plot, axes = figure(2, 2, (9, 4.5), height_ratios=[1.7, 1], width_ratios=[2.4, 1])
-        (curve, link), below = axes
-        below[1].remove()
-        below[0].set_subplotspec(below[0].get_gridspec()[1, :])
+        plot, ((curve, link), below) = figure(2, 2, (9, 4.5), height_ratios=[1.7, 1], width_ratios=[2.4, 1])
+        timeline = whole_row(below)
         draw_losses(curve, self.losses)
         curve.set_xlim(0, max(100, len(self.losses)))
         curve.set_title(f"step {len(self.losses)} of {STEPS}", loc="left", size=10)
@@ -95,7 +93,7 @@ class Run:
         link.grid(False, axis="x")
         link.set_title(f"{format_bytes(self.total.total)} on the link so far", loc="left", size=10)
         if self.timelines:
-            typical(self.timelines).plot(below[0])
+            typical(self.timelines).plot(timeline)
         return plot
 
 
@@ -127,9 +125,7 @@ class Dashboard(Panel):
         self.start.on_click(lambda _: self.loop.call_soon_threadsafe(self._begin))
         self.stop.on_click(self._ask_to_stop)
         self.status = ipywidgets.HTML("The picture shows a short trial. Press Start to train.")
-        self.image = picture(self._trial())
-        rows = row(self.start, self.stop, self.status), row(*self.controls[:2]), row(*self.controls[2:])
-        super().__init__(ipywidgets.VBox([*rows, self.image]), self.image.value)
+        super().__init__([[self.start, self.stop, self.status], self.controls[:2], self.controls[2:]], self._trial())
 
     def _settings(self) -> Settings:
         at, microbatches, link, latency, codec = (control.value for control in self.controls)
@@ -157,9 +153,11 @@ class Dashboard(Panel):
             self.run = Run()
         run, next_frame = self.run, 0.0
         try:
-            self.worker = await asyncio.to_thread(spawn, self.device)
+            self.worker = spawn(self.device)
             while self.wanted and len(run.losses) < STEPS:
-                run.step(self.worker, self._settings())
+                if (settings := self._settings()) != run.settings:
+                    self.status.value, next_frame = "Taking a step with these settings…", 0.0
+                run.step(self.worker, settings)
                 if time.monotonic() > next_frame:
                     self.image.value = run.draw().png()
                     self.status.value = "Training. Move the controls as it runs." if self.wanted else "Stopping…"

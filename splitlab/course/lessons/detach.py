@@ -11,8 +11,9 @@ from torch import Tensor, nn
 from ...core import palette
 from ...core.style import Plot, figure
 from ...split.cut import cut
+from ..data import seeded
 from ..diagrams import Part, draw_parts
-from ..exercises import exercise, require
+from ..exercises import exercise, require, same_gradients
 from ..widgets import Explorer
 
 LAYERS = ("Linear", "Tanh", "Linear", "Tanh", "Linear")
@@ -33,10 +34,11 @@ def loss_curve(losses: list[float]) -> Plot:
 
 def small_net() -> tuple[nn.Sequential, Tensor]:
     """Two outputs, and one row of input."""
-    model = nn.Sequential(nn.Linear(2, 3), nn.Tanh(), nn.Linear(3, 2), nn.Tanh(), nn.Linear(2, 2))
-    generator = torch.Generator().manual_seed(3)
-    for parameter in model.parameters():
-        nn.init.normal_(parameter, std=0.7, generator=generator)
+    with seeded():
+        model = nn.Sequential(nn.Linear(2, 3), nn.Tanh(), nn.Linear(3, 2), nn.Tanh(), nn.Linear(2, 2))
+    with seeded(3):
+        for parameter in model.parameters():
+            nn.init.normal_(parameter, std=0.7)
     return model, torch.tensor([1.0, -0.6])
 
 
@@ -53,8 +55,7 @@ def gradients(model: nn.Sequential, x: Tensor, after: int, v: Tensor, carry: boo
 
 
 def explorer() -> Explorer:
-    with torch.random.fork_rng(devices=[]):
-        model, x = small_net()
+    model, x = small_net()
 
     def draw(after: int, v1: float, v2: float, carry: bool) -> Plot:
         found, expected = gradients(model, x, after, torch.tensor([v1, v2]), carry)
@@ -82,11 +83,9 @@ def explorer() -> Explorer:
     )
 
 
-def _require_same_grads(modules: dict[str, nn.Module], twins: dict[str, nn.Module], hint: str) -> None:
-    for name, module in modules.items():
-        for ours, theirs in zip(module.parameters(), twins[name].parameters(), strict=True):
-            require(ours.grad is not None, f"`{name}` got no gradient. Has backward been continued into it?")
-            require(ours.grad.allclose(theirs.grad, atol=1e-6), f"The gradient of `{name}` is wrong. {hint}")  # type: ignore[union-attr,arg-type]
+def _require_same_gradients(name: str, module: nn.Module, twin: nn.Module, hint: str) -> None:
+    require(next(module.parameters()).grad is not None, f"`{name}` got no gradient. Has backward gone on into it?")
+    require(same_gradients(module, twin), f"The gradient of `{name}` is wrong. {hint}")
 
 
 class _Far(nn.Linear):
@@ -99,13 +98,14 @@ class _Far(nn.Linear):
 
 @exercise
 def check_three_parts(answer: Callable[..., Any]) -> str:
-    parts: dict[str, nn.Module] = {"first": _Far(4, 4), "second": _Far(4, 4), "third": _Far(4, 1)}
+    parts = {"first": _Far(4, 4), "second": _Far(4, 4), "third": _Far(4, 1)}
     twins, x = copy.deepcopy(parts), torch.randn(5, 4)
     answer(*parts.values(), x)
     for twin in twins.values():
-        x = nn.Linear.forward(twin, x).tanh()  # type: ignore[arg-type]
+        x = nn.Linear.forward(twin, x).tanh()
     x.sum().backward()
-    _require_same_grads(parts, twins, "Each part needs the .grad of the leaf that was made from its output.")
+    for name, part in parts.items():
+        _require_same_gradients(name, part, twins[name], "It needs the .grad of the leaf made from its output.")
     return "Backward crossed both cuts, last one first."
 
 
@@ -119,7 +119,7 @@ def check_auxiliary_loss(answer: Callable[..., Any]) -> str:
     answer(a, handed, a.square().mean())
     a = twin(x)
     ((a * handed).sum() + a.square().mean()).backward()
-    _require_same_grads({"front": front}, {"front": twin}, "It should be the sum of both contributions.")
+    _require_same_gradients("front", front, twin, "It should be the sum of both contributions.")
     require(len(passes) == 1, "The gradient is right, but took two passes. torch.autograd.backward takes lists.")
     return "Both gradients met at `a`, and the front ran backward once."
 
@@ -131,5 +131,6 @@ def check_jacobian_row(answer: Callable[..., Any]) -> str:
         x = torch.randn(4, requires_grad=True)
         answer(matrix @ x, row)
         require(x.grad is not None, "x got no gradient. Call out.backward(v).")
-        require(x.grad.allclose(matrix[row]), f"That isn't row {row}. Which v makes v @ J pick out one row of J?")  # type: ignore[union-attr]
+        right = x.grad is not None and x.grad.allclose(matrix[row])
+        require(right, f"That isn't row {row}. Which v makes v @ J pick out one row of J?")
     return "One backward pass gives one row, so a whole Jacobian takes one for each output."

@@ -1,8 +1,10 @@
-"""Models, pictures and the widget for the lesson on training only the front."""
+"""Lesson 6: training only the front."""
 
+import copy
+import functools
 import time
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import ipywidgets
 import torch
@@ -15,7 +17,9 @@ from ...core.style import Plot, figure
 from ...core.text import format_bytes
 from ...probes.memory import Memory, track_memory
 from ...split.frozen_loss import frozen_loss
-from ..data import Digits, batches, mnist1d
+from ..data import Digits, batches, mnist1d, seeded
+from ..diagrams import Part, draw_parts
+from ..exercises import exercise, require, same_gradients
 from ..models import cnn
 from ..widgets import Explorer
 
@@ -46,42 +50,15 @@ def deep() -> nn.Sequential:
 def _lively(model: nn.Sequential) -> nn.Sequential:
     """With the default initialization, almost no signal would get through an untrained deep network."""
     for name, weight in model.named_parameters():
-        _ = nn.init.zeros_(weight) if name.endswith("bias") else nn.init.kaiming_normal_(weight)
+        initialize = nn.init.zeros_ if name.endswith("bias") else nn.init.kaiming_normal_
+        initialize(weight)
     return model
 
 
 def opening() -> Plot:
-    """What must flow where."""
-    plot, ax = figure(size=(8, 2.3))
-    ax.set(xlim=(0, 16), ylim=(-2.3, 2.3))
-    ax.axis("off")
-
-    def box(left: float, right: float, title: str, colour: str) -> None:
-        ax.fill_between([left, right], -0.9, 0.9, facecolor=colour + "22", edgecolor=colour, linewidth=1.5)
-        ax.text((left + right) / 2, 0, title, ha="center", va="center", fontsize=12)
-
-    def arrow(start: tuple[float, float], end: tuple[float, float], colour: str, line: str = "-") -> None:
-        ax.annotate("", end, start, arrowprops={"arrowstyle": "-|>", "color": colour, "lw": 2, "linestyle": line})
-
-    box(1.6, 4.4, "net1\nlearns", palette.GREEN)
-    box(6, 13.2, "net2\nlarge, and must not change", palette.GREY)
-    for start, end in ((0.5, 1.6), (4.4, 6), (13.2, 14.7)):
-        arrow((start, 0.4), (end, 0.4), palette.FORWARD)
-    for start, end in ((14.7, 13.2), (6, 4.4)):
-        arrow((start, -0.4), (end, -0.4), palette.BACKWARD)
-    arrow((3, -0.9), (3, -1.6), palette.BACKWARD)
-    arrow((9.6, -0.9), (9.6, -1.6), palette.GREY, ":")
-    for x, y, text in (
-        (0.2, 0.4, "x"),
-        (5.2, 0.8, "z"),
-        (5.2, -0.9, "z.grad"),
-        (15.3, 0, "loss"),
-        (3, -1.95, "weight gradients: wanted"),
-        (9.6, -1.95, "weight gradients: wasted"),
-        (9.6, 1.4, "saved activations: needed, but not all at once"),
-    ):
-        ax.text(x, y, text, ha="center", va="center", fontsize=10.5, color=palette.INK)
-    return plot
+    front = Part("net1 learns", ["layer"], "weight gradients: wanted")
+    back = Part("net2 is large, and must not change", ["layer"] * 4 + ["loss"], "weight gradients: wasted")
+    return draw_parts([front, back], [("z", "z.grad")])
 
 
 def signals(*panels: tuple[str, Tensor, float]) -> Plot:
@@ -109,7 +86,9 @@ def bars(peaks: dict[str, dict[str, int]]) -> Plot:
 
 
 BACK_ENDS = {"deep: mostly activations": deep, "wide: mostly weights": wide}
-METHODS = ("as it is", "eval()", "no_grad", "detach", "requires_grad_(False)", "checkpoint_sequential", "frozen_loss")
+_IN_PARTS = ("checkpoint_sequential", "frozen_loss")
+_FREEZING = ("requires_grad_(False)", *_IN_PARTS)
+METHODS = ("as it is", "eval()", "no_grad", "detach", *_FREEZING)
 
 
 class Trial(NamedTuple):
@@ -125,7 +104,7 @@ def _losses(method: str, net2: nn.Sequential, parts: int) -> Callable[[Tensor, T
     def direct(z: Tensor, y: Tensor) -> Tensor:
         return distance(net2(z), y)
 
-    net2.requires_grad_(method not in METHODS[4:]).train(method != "eval()")
+    net2.requires_grad_(method not in _FREEZING).train(method != "eval()")
     special: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
         "no_grad": torch.no_grad()(direct),
         "detach": lambda z, y: direct(z.detach(), y),
@@ -137,16 +116,16 @@ def _losses(method: str, net2: nn.Sequential, parts: int) -> Callable[[Tensor, T
     return special.get(method, direct)
 
 
+@functools.cache
 def trial(back_end: str, method: str, parts: int) -> Trial:
     """Train a front to amplify a faint signal until the back end answers as it does to the original."""
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(0)
+    with seeded():
         net1, net2 = nn.Conv1d(1, 1, 1, bias=False), BACK_ENDS[back_end]()
     nn.init.ones_(net1.weight)
     x = mnist1d().x[:64]
     with torch.no_grad():
         faint, y = x / 3, net2(x)
-    losses_of, optimizer = _losses(method, net2, parts), torch.optim.Adam(net1.parameters(), lr=0.25)
+    losses_of, optimizer = _losses(method, net2, parts), torch.optim.Adam(net1.parameters(), lr=0.35)
 
     def step() -> float:
         loss = losses_of(net1(faint), y).mean()
@@ -158,7 +137,7 @@ def trial(back_end: str, method: str, parts: int) -> Trial:
         return loss.item()
 
     losses, times = [], []
-    for _ in range(6):
+    for _ in range(4):
         start = time.perf_counter()
         losses.append(step())
         times.append(time.perf_counter() - start)
@@ -168,13 +147,12 @@ def trial(back_end: str, method: str, parts: int) -> Trial:
 
 
 def draw(method: str, back_end: str, parts: int) -> Plot:
-    base = trial(back_end, METHODS[0], parts)
-    ours = base if method == METHODS[0] else trial(back_end, method, parts)
+    base, ours = trial(back_end, "as it is", 1), trial(back_end, method, parts if method in _IN_PARTS else 1)
     plot, (memory, seconds, learning) = figure(1, 3, size=(9, 3), width_ratios=[3, 1.4, 2])
 
     ours.memory.plot(memory, by_time=False)
-    memory.set_ylim(0, 1.3 * max(base.memory.peak, ours.memory.peak))
-    memory.set_title(f"One step (as it is: {format_bytes(base.memory.peak)})", fontsize=10)
+    memory.set(xticks=[], xlabel="one step", ylim=(0, 1.3 * max(base.memory.peak, ours.memory.peak)))
+    memory.set_title(f"Memory (as it is: {format_bytes(base.memory.peak)})", fontsize=10)
 
     seconds.bar(["as it is", "this way"], [base.seconds * 1e3, ours.seconds * 1e3], color=[palette.GREY, palette.BLUE])
     seconds.set_title("Time a step (ms)", fontsize=10)
@@ -189,7 +167,58 @@ def draw(method: str, back_end: str, parts: int) -> Plot:
 
 def explorer() -> Explorer:
     method = ipywidgets.Dropdown(options=METHODS, value="frozen_loss", description="method")
-    parts = ipywidgets.IntSlider(4, 2, 16, description="chunks or segments", layout={"width": "340px"})
-    method.observe(lambda change: setattr(parts, "disabled", change.new not in METHODS[-2:]), "value")
+    parts = ipywidgets.IntSlider(4, 2, 8, description="chunks or segments", layout={"width": "340px"})
+    method.observe(lambda change: setattr(parts, "disabled", change.new not in _IN_PARTS), "value")
     back_end = ipywidgets.Dropdown(options=list(BACK_ENDS), description="net2")
     return Explorer(draw, method=method, back_end=back_end, parts=parts)
+
+
+def _judge(
+    answer: Callable[..., Any],
+    net2: nn.Module,
+    x: Tensor,
+    reduce: Callable[[Tensor], Tensor] = torch.mean,
+    budget: float = 2,
+    advice: str = "",
+) -> None:
+    """``answer(net1, net2, x, y)`` must give net1 the gradient of ``reduce(losses)``, in a share of the plain peak."""
+    net1, y = nn.Conv1d(1, 1, 3, padding=1), torch.randint(10, (len(x),))
+    front, back = copy.deepcopy((net1, net2))
+    with track_memory() as plain:
+        reduce(F.cross_entropy(back(front(x)), y, reduction="none")).backward()
+    with track_memory() as memory:
+        answer(net1, net2, x, y)
+    require(net1.weight.grad is not None, "net1 got no gradient. It has to pass through net2, so net2 needs a graph.")
+    require(all(weight.grad is None for weight in net2.parameters()), "net2's weights still get gradients.")
+    require(
+        [weight.requires_grad for weight in net2.parameters()]
+        == [weight.requires_grad for weight in back.parameters()],
+        "net2's requires_grad flags have changed. Some of them were off to begin with.",
+    )
+    require(same_gradients(net1, front), "net1's gradient differs from plain PyTorch's for this loss.")
+    share = memory.peak / plain.peak
+    require(share < budget, f"The peak is {share:.0%} of a plain step's, and the budget is {budget:.0%}. {advice}")
+
+
+@exercise
+def check_front_only(front_only: Callable[..., Any]) -> str:
+    net2 = deep()
+    net2[0].requires_grad_(False)
+    _judge(front_only, net2, torch.randn(8, 1, 40))
+    return "net1 has its gradient, and net2 is as it was."
+
+
+@exercise
+def check_hardest_half(hardest_half: Callable[..., Any]) -> str:
+    def hardest(losses: Tensor) -> Tensor:
+        return losses.topk(len(losses) // 2).values.mean()
+
+    _judge(hardest_half, deep(), torch.randn(64, 1, 40), hardest, 0.25, "Run net2 on fewer rows at a time.")
+    return "The rows were chosen after net2's graph had gone, and the gradient is still exact."
+
+
+@exercise
+def check_one_long_row(one_long_row: Callable[..., Any]) -> str:
+    advice = "One row can't be chunked. Recompute net2 in several segments."
+    _judge(one_long_row, deep(), torch.randn(1, 1, 4000), budget=0.6, advice=advice)
+    return "With one row, the way to split the work is by layers."

@@ -1,4 +1,4 @@
-"""Pictures, the widget and the checkers of the lesson on GradNorm."""
+"""Lesson 7: gradient norms and GradNorm. Its models are in ``gradnorm_models``."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -13,7 +13,7 @@ from ...multitask.gradnorm import GradNorm
 from ...multitask.norms import task_grad_norms
 from ...probes.memory import Memory, track_memory
 from ..data import mnist1d
-from ..exercises import exercise, require
+from ..exercises import exercise, require, same_gradients
 from ..widgets import Explorer
 from .gradnorm_models import Run, TwoTasks, dense_prediction, train
 
@@ -21,11 +21,12 @@ _COLOURS = {"digit": palette.BLUE, "redraw": palette.ORANGE}
 
 
 def memory_curves(memories: Mapping[str, Memory]) -> Plot:
-    plot, axes = figure(1, len(memories), size=(10, 2.8), sharey=True, squeeze=False)
+    plot, axes = figure(1, len(memories), size=(9, 2.7), sharey=True, squeeze=False)
     for ax, (name, memory) in zip(axes[0], memories.items(), strict=True):
         memory.plot(ax, by_time=False)
         ax.set_title(name, fontsize=10)
         ax.get_legend().remove()
+        ax.set(xticks=[], xlabel="one step")
         ax.label_outer()
     ax.set_ylim(0, 1.15 * max(memory.peak for memory in memories.values()))
     plot.legend(*ax.get_legend_handles_labels(), loc="outside right center", frameon=False)
@@ -37,7 +38,7 @@ def compare(alpha: float, scale: float) -> Plot:
     balanced, equal = train(scale, alpha), train(scale, None)
     assert balanced.gradnorm is not None
     history = balanced.gradnorm.history
-    plot, (weights, norms, accuracy, error) = figure(1, 4, size=(10.5, 3), sharex=True)
+    plot, (weights, norms, accuracy, error) = figure(1, 4, size=(9, 2.9), sharex=True)
     steps = [record.step for record in history]
     for task, colour in _COLOURS.items():
         weights.semilogy(steps, [record.weights[task] for record in history], color=colour, label=task)
@@ -48,6 +49,9 @@ def compare(alpha: float, scale: float) -> Plot:
         error.semilogy(run.steps, run.error, color=colour)
     accuracy.set_ylim(0, 100)
     error.set_ylim(5e-4, 1)
+    for ax in weights, norms, error:  # Minor ticks and powers of ten would take half of the time to draw.
+        ax.minorticks_off()
+        ax.yaxis.set_major_formatter("{x:g}")
     titles = "Weight", "Weight × gradient norm", "Test digits right (%)", "Test redrawing error"
     for ax, title in zip(plot.axes, titles, strict=True):
         ax.set_title(title, fontsize=10)
@@ -67,7 +71,7 @@ def explorer() -> Explorer:
 
 def trade_off(fixed: Mapping[float, Run], balanced: Mapping[float, Run], toy: Mapping[str, float]) -> Plot:
     """Final test scores by loss scale and by alpha, and the paper's toy by method."""
-    plot, (ax, bars) = figure(1, 2, size=(10, 3.4), width_ratios=[3, 2])
+    plot, (ax, bars) = figure(1, 2, size=(9, 3.2), width_ratios=[3, 2])
     series = (
         (fixed, "fixed weights", "× {:g}", palette.GREY, (-6, 6), "right"),
         (balanced, "GradNorm, starting from × 1000", "alpha {:g}", palette.GREEN, (6, -12), "left"),
@@ -115,11 +119,11 @@ def check_lean_backward(backward: Callable[[nn.Module, list[nn.Module], Tensor],
         backward(trunk, heads, x)
 
     require(len(passes) == 1, f"The trunk ran forward {len(passes)} times. Once is enough.")
-    for part, ours, theirs in ("heads", heads, plain_heads), ("trunk", [trunk], [plain_trunk]):
-        for found, expected in zip(*(nn.ModuleList(side).parameters() for side in (ours, theirs)), strict=True):
-            require(found.grad is not None, f"No gradient reached the {part}. Each side of a cut needs its backward.")
-            same = torch.allclose(found.grad, expected.grad, atol=1e-6)
-            require(same, f"The gradient of the {part} isn't that of the summed losses.")
+    for part, pair in ("heads", (heads, plain_heads)), ("trunk", (trunk, plain_trunk)):
+        ours, theirs = (nn.ModuleList(side) for side in pair)
+        reached = all(weight.grad is not None for weight in ours.parameters())
+        require(reached, f"No gradient reached the {part}. Each side of a cut needs its backward.")
+        require(same_gradients(ours, theirs), f"The gradient of the {part} isn't that of the summed losses.")
     require(
         memory.peak <= plain.peak / 2,
         "Right gradients, but over budget. Finish each head's backward before the next one starts.",

@@ -1,9 +1,7 @@
-"""The GradNorm lesson's models and training runs."""
+"""Lesson 7's models and training runs."""
 
-import contextlib
 import functools
 import itertools
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
@@ -11,16 +9,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ...multitask.gradnorm import GradNorm
-from ..data import batches, mnist1d
+from ..data import batches, mnist1d, seeded
+from ..widgets import reported
 
 STEPS = 1000
-
-
-@contextlib.contextmanager
-def _seeded(seed: int) -> Iterator[None]:
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(seed)
-        yield
 
 
 def dense_prediction(tasks: int) -> tuple[nn.Sequential, list[nn.Module], Tensor]:
@@ -38,17 +30,17 @@ def dense_prediction(tasks: int) -> tuple[nn.Sequential, list[nn.Module], Tensor
         def forward(self, features: Tensor) -> Tensor:
             return (self.layers(features) - 1).square().mean()
 
-    with _seeded(0):
+    with seeded():
         return convs(3, 32, 32), [Decoder() for _ in range(tasks)], torch.randn(16, 3, 32, 32)
 
 
 class TwoTasks(nn.Module):
     """Name an MNIST-1D signal's digit, and redraw the signal. The second loss is multiplied by ``scale``."""
 
-    def __init__(self, scale: float = 1000, seed: int = 0) -> None:
+    def __init__(self, scale: float = 1000) -> None:
         super().__init__()
         self.scale = scale
-        with _seeded(seed):
+        with seeded():
             self.trunk = nn.Sequential(nn.Conv1d(1, 16, 5, 2, 2), nn.ReLU(), nn.Conv1d(16, 16, 3, 2, 1), nn.ReLU())
             self.shared = nn.Conv1d(16, 16, 3, 2, 1)
             self.digit, self.redraw = nn.Linear(80, 10), nn.Linear(80, 40)
@@ -82,7 +74,8 @@ def train(scale: float, alpha: float | None) -> Run:
     data, model = mnist1d(), TwoTasks(scale)
     optimizer = torch.optim.Adam(model.parameters(), lr=0.01, betas=(0.9, 0.95), fused=True)
     run = Run([], [], [], None if alpha is None else GradNorm(model.shared, alpha))
-    for step, (x, y) in enumerate(batches(data.x, data.y, 64, STEPS), start=1):
+    label = "training on the plain sum" if alpha is None else "training with GradNorm"
+    for step, (x, y) in enumerate(reported(batches(data.x, data.y, 64, STEPS), STEPS, label), start=1):
         _learn(optimizer, run.gradnorm, model(x, y))
         if step % 50 == 0:
             accuracy, error = model.scores(data.x_test, data.y_test)
@@ -92,10 +85,11 @@ def train(scale: float, alpha: float | None) -> Run:
     return run
 
 
+@functools.lru_cache(maxsize=64)
 def papers_toy(weights: tuple[float, float] = (1, 1), alpha: float | None = None) -> float:
     """Train on ``y = sigma * tanh((B + eps) @ x)`` for sigmas of 1 and 100. Gives the mean test loss / sigma**2."""
     sigmas = {"small": 1, "large": 100}
-    with _seeded(0):
+    with seeded():
         maps = 10 * torch.randn(250, 100) + 3.5 * torch.randn(2, 250, 100)
         layers = [nn.Linear(inputs, 100) for inputs in (250, 100, 100, 100)]
         trunk = nn.Sequential(*(part for layer in layers for part in (layer, nn.ReLU())))

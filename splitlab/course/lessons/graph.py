@@ -1,4 +1,4 @@
-"""Lesson 1: backward one node at a time, the memory plot and the checkers."""
+"""Lesson 1: what a forward pass leaves behind."""
 
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -15,11 +15,11 @@ from ...graphs.api import Graph, graph
 from ...graphs.boxes import Row
 from ...graphs.names import Model
 from ...graphs.snapshot import in_forward_order
-from ...graphs.svg import as_img, to_svgs
+from ...graphs.svg import to_svgs
 from ...graphs.view import View
 from ..exercises import exercise, require
 from ..models import ResNet18
-from ..widgets import Panel, row
+from ..widgets import Panel
 
 _MOST_NODES = 60
 
@@ -84,17 +84,10 @@ class BackwardStepper(Panel):
     def __init__(self, loss: Tensor, model: Model = None) -> None:
         pictures = [svg.encode() for svg in to_svgs(backward_steps(loss, model))]
         start = len(pictures) // 3
-        self.slider = ipywidgets.IntSlider(start, 0, len(pictures) - 1, description="Nodes that have run")
+        self.slider = ipywidgets.IntSlider(start, 0, len(pictures) - 1, description="nodes that have run")
         self.slider.layout.width = "440px"
-        layout = {"max_width": "100%", "align_self": "flex-start"}
-        self.image = ipywidgets.Image(value=pictures[start], format="svg+xml", layout=layout)
         self.slider.observe(lambda change: setattr(self.image, "value", pictures[change.new]), "value")
-        super().__init__(ipywidgets.VBox([row(self.slider), self.image]), pictures[start])
-
-    def _repr_mimebundle_(self, **_: Any) -> dict[str, Any]:
-        bundle = super()._repr_mimebundle_()
-        del bundle["image/png"]
-        return bundle | {"text/html": as_img(self.still.decode())}
+        super().__init__([[self.slider]], pictures[start], "svg+xml")
 
 
 def plot_memory_by_batch(sizes: Iterable[int] = (1, 2, 4, 8, 16, 32)) -> Plot:
@@ -109,7 +102,8 @@ def plot_memory_by_batch(sizes: Iterable[int] = (1, 2, 4, 8, 16, 32)) -> Plot:
     heights = [weights, *saved]
     bars = ax.bar(labels, [size / 1e6 for size in heights], 0.6, color=[BLUE] + [ORANGE] * len(saved))
     ax.bar_label(bars, list(map(format_bytes, heights)), fontsize=9, padding=2)
-    ax.set(ylabel="MB", title="ResNet-18: its parameters, and what forward saves")
+    ax.set_ylabel("MB")
+    ax.set_title("ResNet-18: its parameters, and what forward saves", loc="left", size=10)
     ax.margins(y=0.12)
     ax.grid(axis="x", visible=False)
     return plot

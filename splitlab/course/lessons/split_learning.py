@@ -1,6 +1,5 @@
 """Lesson 9: sharing a server, and what the cut gives away."""
 
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -13,7 +12,7 @@ from ...core import palette
 from ...core.style import Plot, figure
 from ...link.codecs import compress, expand
 from ..data import Digits
-from ..diagrams import Part, draw_parts
+from ..diagrams import Part, draw_parts, whole_row
 from ..exercises import exercise, require
 from ..widgets import Explorer
 
@@ -77,15 +76,13 @@ def measure(model: nn.Sequential, data: Digits, depth: int, bits: int) -> Leak:
 
 
 def explorer(model: nn.Sequential, data: Digits) -> Explorer:
-    leak = functools.cache(functools.partial(measure, model, data))
+    depths = range(1, len(CUTS) + 1)
+    measured = {bits: [measure(model, data, depth, bits) for depth in depths] for bits in BITS}
 
     def draw(cut: str, bits: int) -> Plot:
-        leaks, chosen = [leak(depth, bits) for depth in range(1, len(CUTS) + 1)], CUTS.index(cut)
+        leaks, chosen = measured[bits], CUTS.index(cut)
         plot, (top, signals) = figure(2, 3, (9, 4.4), height_ratios=[1.3, 1])
-        ax = top[0]
-        for other in top[1:]:
-            other.remove()
-        ax.set_subplotspec(ax.get_gridspec()[0, :])
+        ax = whole_row(top)
         ax.axvspan(chosen - 0.3, chosen + 0.3, color=palette.GRID)
         ax.plot(CUTS, [100 * each.accuracy for each in leaks], "o-", color=palette.BLUE, label="test accuracy")
         ax.plot(CUTS, [100 * each.explained for each in leaks], "s--", color=palette.RED, label="input rebuilt")

@@ -1,4 +1,4 @@
-"""Lesson 4: pictures and exercises. The live widget is in ``dashboard``."""
+"""Lesson 4: one model on two devices. Its widget is in ``dashboard``."""
 
 import copy
 from collections.abc import Callable, Sequence
@@ -13,7 +13,7 @@ from ...core.style import Plot, figure
 from ...split.engine.timeline import Timeline
 from ..data import Digits
 from ..diagrams import Part, draw_parts
-from ..exercises import exercise, require
+from ..exercises import exercise, require, same_gradients
 from ..models import cnn
 
 
@@ -53,11 +53,12 @@ def typical(timelines: Sequence[Timeline]) -> Timeline:
     return sorted(timelines, key=lambda timeline: timeline.duration)[len(timelines) // 2]
 
 
-def compare_timelines(runs: dict[str, list[Timeline]]) -> Plot:
+def compare_timelines(runs: dict[int, list[Timeline]]) -> Plot:
+    """A typical step for each number of micro-batches."""
     plot, axes = figure(len(runs), 1, (9, 1.9 * len(runs)), sharex=True)
-    for ax, (label, timelines) in zip(axes, runs.items(), strict=True):
+    for ax, (microbatches, timelines) in zip(axes, runs.items(), strict=True):
         typical(timelines).plot(ax)
-        ax.set_title(f"{label}: {ax.get_title('left')}", loc="left", size=10)
+        ax.set_title(f"{microbatches=}: {ax.get_title('left')}", loc="left", size=10)
         ax.label_outer()
     axes[0].set_xlim(0, 1.01e3 * max(typical(timelines).duration for timelines in runs.values()))
     return plot
@@ -89,7 +90,7 @@ def check_microbatches(answer: Callable[..., Any]) -> str:
     require(sizes and max(sizes) <= 3, "The model should see no more than three rows at a time.")
     require(model.weight.grad is not None, "No gradient arrived. Call backward on the loss.")
     require(
-        model.weight.grad.allclose(twin.weight.grad, atol=1e-6),  # type: ignore[union-attr,arg-type]
+        same_gradients(model, twin),
         "The gradient differs from the whole batch's. This loss has class weights and ignored rows, so no fixed "
         "weighting of the parts' losses is right. What could you join before taking the loss?",
     )
