@@ -1,8 +1,9 @@
-"""Run notebooks and store their outputs as they ship: still pictures, no widget views, no timestamps.
+"""Format and run notebooks, and store their outputs as they ship: still pictures, no widget views, no timestamps.
 
 Usage: python tools/refresh_lessons.py [NOTEBOOK ...]
 """
 
+import subprocess
 import sys
 import time
 from pathlib import Path
@@ -11,9 +12,11 @@ import nbformat
 from nbclient import NotebookClient
 
 WIDGET_VIEW = "application/vnd.jupyter.widget-view+json"
+WIDTH = 88  # JupyterLab cuts off longer lines on a laptop's screen.
 
 
 def refresh(path):
+    subprocess.run([sys.executable, "-m", "ruff", "format", "--quiet", f"--line-length={WIDTH}", path], check=True)
     notebook = nbformat.read(path, as_version=4)
     start = time.perf_counter()
     NotebookClient(

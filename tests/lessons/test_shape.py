@@ -37,6 +37,13 @@ def test_it_holds_no_paths_of_the_machine_that_ran_it(path):
 
 
 @every_lesson
+def test_its_code_fits_a_laptops_screen(path):
+    code = [cell.source for cell in cells(path) if cell.cell_type == "code"]
+    code += [block for cell in cells(path) for block in re.findall(r"```python\n(.*?)```", cell.source, re.S)]
+    assert not [line for block in code for line in block.splitlines() if len(line) > 88]
+
+
+@every_lesson
 def test_its_links_lead_to_lessons(path):
     links = {link for cell in cells(path) for link in re.findall(r"\]\((\w+\.ipynb)", cell.source)}
     assert links
