@@ -4,7 +4,7 @@ import copy
 from collections import OrderedDict
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from ...core.errors import SplitlabError
 from ...core.internals.calls import BOOKKEEPING, BUFFERS, hook_tables
@@ -48,8 +48,11 @@ class Share:
         return code, [self.left.get(id(value), value) for value in outside]
 
     def copied(self, memo: dict[int, Any]) -> tuple[nn.Module, Plan]:
-        own = {key: _arrived(value) for key, value in self.left.items()}
-        return copy.deepcopy(self.contents, memo | own)
+        """Stages that are copied together share the copies of their tied weights, and nothing else."""
+        own = memo | {key: _arrived(value) for key, value in self.left.items()}
+        contents = copy.deepcopy(self.contents, own)
+        memo |= {key: value for key, value in own.items() if isinstance(value, Tensor) and key not in self.left}
+        return contents
 
 
 def unpickled(code: bytes, outside: list[Any]) -> tuple[nn.Module, Plan]:

@@ -4,7 +4,7 @@ A stage runs the model's own code, so a change that this misses can't give a wro
 tensor, and says so.
 """
 
-from collections.abc import Hashable
+from collections.abc import Hashable, ValuesView
 from itertools import chain
 from typing import Any
 
@@ -29,7 +29,7 @@ class Guard:
         self.model = model
         self.ranges: dict[Hashable, list[range]] = {}
         self.layout: list[int] = []
-        self._tables: list[dict[Any, Any]] = []
+        self._views: list[ValuesView[Any]] = []  # Of every table of attributes, weights and hooks in the model.
         self._assigned: set[tuple[str, str]] = set()
         self._contents: list[int] | None = None
 
@@ -54,7 +54,7 @@ class Guard:
             del self.ranges[next(iter(self.ranges))]
 
     def _identities(self) -> list[int]:
-        return list(map(id, chain.from_iterable(map(dict.values, self._tables))))
+        return list(map(id, chain.from_iterable(filter(None, self._views))))
 
     def _read_model(self, assigned: set[tuple[str, str]]) -> None:
         tables: dict[int, Any] = {}
@@ -74,7 +74,7 @@ class Guard:
                         if not isinstance(value, list | tuple | Tensor) and (inside := children(value)):
                             tables[id(inside)] = inside
                     state.append(kinds[id(value)])
-        self._tables = [table for table in tables.values() if isinstance(table, dict)]
+        self._views = [dict.values(table) for table in tables.values() if isinstance(table, dict)]
         self._state = hash((*self.layout, *state))
         self._contents = self._identities()
 

@@ -33,7 +33,8 @@ def cut_names(model: nn.Module, at: str | Sequence[str]) -> list[str]:
         if not isinstance(cut, str):
             raise TypeError(f"at must be a submodule's name or a list of names, not {cut!r:.60}.{offer(known)}")
         if cut not in known:
-            raise ValueError(f"no submodule named {cut!r}.{did_you_mean(cut, known)}{offer(known, cut)}")
+            meant = next((name for name in known if name.endswith(f".{cut}")), cut)
+            raise ValueError(f"no submodule named {cut!r}.{did_you_mean(meant, known)}{offer(known, meant)}")
         if cuts.count(cut) > 1:
             raise ValueError(f"at names {cut!r} twice. Name each cut once.")
     return cuts  # type: ignore[return-value]

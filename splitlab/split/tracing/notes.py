@@ -4,7 +4,7 @@ import dataclasses
 import enum
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -20,9 +20,20 @@ _CONSTANTS = (torch.dtype, torch.layout, torch.memory_format)
 _DEPTH = 8
 
 
-@dataclasses.dataclass
+class Reference(NamedTuple):
+    """The form of the first tensor that crosses a cut."""
+
+    shape: tuple[int, ...] = ()
+    device: torch.device | None = None
+
+    @classmethod
+    def of(cls, tensors: Sequence[Tensor]) -> "Reference":
+        return cls(() if tensors[0].is_nested else tensors[0].shape, tensors[0].device) if tensors else cls()
+
+
+@dataclasses.dataclass(slots=True)
 class Relative:
-    """A size or a device. It is written as "the same as the first tensor that crosses" where that is so.
+    """A size or a device. Where it is the same as the :class:`Reference`'s, None is written in its place.
 
     The notes of most models then don't depend on the batch, and need not cross at all.
     """
@@ -30,13 +41,14 @@ class Relative:
     value: Any
     dim: int | None = None
 
-    def beside(self, first: Tensor | None) -> Any:
+    def beside(self, first: Reference) -> Any:
         if isinstance(self.value, torch.device):
-            return ["device", None if first is not None and first.device == self.value else str(self.value)]
-        sizes = dict(enumerate(() if first is None or first.is_nested else first.shape))
+            return ["device", None if first.device == self.value else str(self.value)]
         if self.dim is not None:
-            return ["dim", self.dim] if sizes.get(self.dim) == self.value else self.value
-        return ["size", *(None if sizes.get(dim) == size else size for dim, size in enumerate(self.value))]
+            same = 0 <= self.dim < len(first.shape) and first.shape[self.dim] == self.value
+            return ["dim", self.dim] if same else self.value
+        shared = [None if size == other else size for size, other in zip(self.value, first.shape, strict=False)]
+        return ["size", *shared, *self.value[len(shared) :]]
 
 
 def encode(value: Any, tensor: Callable[[Tensor], Any], place: Callable[[Any], int | None], depth: int = 0) -> Any:
@@ -81,7 +93,7 @@ def _is_record(value: Any) -> bool:
     return hasattr(value, "__dict__") and (home == "types" or home not in {*sys.stdlib_module_names, "torch"})
 
 
-def decode(note: Any, tensor: Callable[[list[Any]], Tensor], known: Sequence[Any], first: Tensor | None) -> Any:
+def decode(note: Any, tensor: Callable[[list[Any]], Tensor], known: Sequence[Any], first: Reference) -> Any:
     """The value that :func:`encode` wrote. ``tensor`` reads what its namesake there wrote."""
     if type(note) is not list:
         return note
@@ -91,11 +103,11 @@ def decode(note: Any, tensor: Callable[[list[Any]], Tensor], known: Sequence[Any
 
     match note:
         case ["size", *sizes]:
-            return torch.Size(first.shape[dim] if size is None else size for dim, size in enumerate(sizes))  # type: ignore[union-attr]
-        case ["dim", dim] if first is not None:
+            return torch.Size([first.shape[dim] if size is None else size for dim, size in enumerate(sizes)])
+        case ["dim", dim]:
             return first.shape[dim]
         case ["device", name]:
-            return first.device if name is None and first is not None else torch.device(name)
+            return first.device if name is None else torch.device(name)
         case ["torch", name] if isinstance(vars(torch).get(name), _CONSTANTS):
             return vars(torch)[name]
         case ["numpy", dtype, number]:

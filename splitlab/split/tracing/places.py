@@ -1,6 +1,6 @@
 """What a survey says about a cut after one module: when it falls, what crosses it, and what rules it out."""
 
-from collections import Counter
+import bisect
 from collections.abc import Iterator
 
 from ...core.internals.calls import has_backward_hooks
@@ -26,8 +26,9 @@ def enclosing(call: Call) -> Iterator[Call]:
         yield call
 
 
-def crossing(survey: Survey, time: float) -> list[Value]:
-    return [value for value in survey.values if value.born <= time and value.uses and value.uses[-1] > time]
+def crossing(values: list[Value], time: float) -> list[Value]:
+    """Those that are made by ``time`` and used after it."""
+    return [value for value in values if value.born <= time and value.uses and value.uses[-1] > time]
 
 
 def obstacle(survey: Survey, call: Call | None, values: list[Value]) -> str | None:
@@ -43,10 +44,10 @@ def obstacle(survey: Survey, call: Call | None, values: list[Value]) -> str | No
     for outer in enclosing(call):
         if has_backward_hooks(survey.modules[outer.name]):
             return f"{outer.name or 'the model'!r} has a backward hook, which needs both its input and its output"
-    users = Counter(value.memory for value in values)
+    written = {value.memory for value in values if value.written > call.end}
+    if written & survey.own_memory or sum(value.memory in written for value in values) > len(written):
+        return WRITTEN_ALIAS
     for value in values:
-        if value.written > call.end and (users[value.memory] > 1 or value.memory in survey.own_memory):
-            return WRITTEN_ALIAS
         if value.hooked > call.end and any(value.written < use <= call.end for use in value.uses):
             return (
                 "after the cut the model hooks or takes the gradient of a tensor that is also used before it, and "
@@ -57,11 +58,14 @@ def obstacle(survey: Survey, call: Call | None, values: list[Value]) -> str | No
 
 def possible(survey: Survey) -> dict[str, tuple[Call, list[Value]]]:
     """Every name that a cut can follow, in the order in which they end."""
-    found = {}
-    for name, _ in survey.sandbox.model.named_modules(remove_duplicate=False):
-        call = final_call(survey, name) if name else None
-        if call is not None and call.end < survey.end:
-            values = crossing(survey, call.end)
-            if obstacle(survey, call, values) is None:
-                found[name] = call, values
-    return dict(sorted(found.items(), key=lambda item: (item[1][0].end, -item[0].count("."))))
+    names = [name for name, _ in survey.sandbox.model.named_modules(remove_duplicate=False) if name]
+    calls = [(name, call) for name in names if (call := final_call(survey, name)) and call.end < survey.end]
+    found, born = {}, 0
+    values: list[Value] = []
+    for name, call in sorted(calls, key=lambda item: (item[1].end, -item[0].count("."))):
+        # What crosses a cut either crossed the one before it, or was born since.
+        earlier, born = born, bisect.bisect_right(survey.values, call.end, key=lambda value: value.born)
+        values = crossing(values + survey.values[earlier:born], call.end)
+        if obstacle(survey, call, values) is None:
+            found[name] = call, values
+    return found

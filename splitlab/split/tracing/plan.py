@@ -11,21 +11,27 @@ from torch import nn
 from ...core.internals.calls import has_hooks, slots_of
 from .names import CannotCut, nothing_after, offer, out_of_order
 from .places import crossing, enclosing, final_call, obstacle, possible
-from .survey import Call, Survey
+from .survey import Call, Survey, Value
 from .watcher import dotted, part, tensors_of
 
 
 @dataclass
 class Cut:
-    """``needed`` names the tensors that cross, ``variables`` the local variables that hold them, and ``described``
-    those of which only shape and dtype cross. The ``usual`` notes go without saying when one bare tensor crosses."""
+    """What crosses one cut. Tensors go by the names that a :class:`Watcher` gives them."""
 
     name: str
-    module: str = ""  # The module whose return is the cut.
+    module: str = ""
+    """The module whose return is the cut."""
     needed: set[str] = field(default_factory=set)
+    """The tensors that cross."""
     variables: set[str] = field(default_factory=set)
+    """The local variables that hold them."""
+    views: set[str] = field(default_factory=set)
+    """Those that share their memory with one of the model's own tensors."""
     described: set[str] = field(default_factory=set)
+    """The tensors of which only shape and dtype cross."""
     usual: str | None = None
+    """The notes that go without saying when one bare tensor crosses."""
 
 
 @dataclass
@@ -35,7 +41,7 @@ class Plan:
     """The modules whose Python a replay runs. It skips the other calls."""
     visible: set[str] = field(default_factory=set)
     """The modules that an opened one may call."""
-    known: set[str] = field(default_factory=set)
+    known: set[str] = field(default_factory=set, compare=False)
     """The tensors that a survey has seen before the last cut."""
     objects: list[Any] = field(default_factory=list)
     """The classes and functions that notes refer to by number."""
@@ -52,18 +58,12 @@ class Plan:
     effects: bool = False
     """Whether a replay may change Python objects, and so has to be undone."""
 
-    def size(self) -> int:
-        """A number that grows whenever the plan does."""
-        sets: list[Any] = [self.opened, self.visible, self.objects, self.slots, *self.runs.values()]
-        sets += [*self.uses.values(), *(names for cut in self.cuts for names in (cut.needed, cut.described))]
-        return sum(map(len, sets)) + self.effects
-
     def locate(self, survey: Survey) -> list[Call]:
         """The calls that the cuts follow."""
         calls = []
         for cut in self.cuts:
             call = final_call(survey, cut.name)
-            reason = obstacle(survey, call, crossing(survey, call.end) if call else [])
+            reason = obstacle(survey, call, crossing(survey.values, call.end) if call else [])
             if call is None or reason:
                 raise CannotCut([cut.name], str(reason), offer(possible(survey), cut.name))
             if call.end == survey.end:
@@ -76,30 +76,39 @@ class Plan:
 
     def learn(self, survey: Survey, also_open: Iterable[str] = ()) -> None:
         stops = self.locate(survey)
-        times = [call.end for call in stops]
-        early = [call for calls in survey.calls.values() for call in calls if call.start < times[-1]]
-        wanted = set(also_open) | self.opened
-        for call in (*stops, *early):
-            if (leaks := call.leaks or call.name in wanted) or call in stops:
-                self.opened |= {outer.name for outer in enclosing(call)} | ({call.name} if leaks else set())
-        self.visible |= {call.name for call in (*stops, *early) if call.parent and call.parent.name in self.opened}
+        self._learn_replay(survey, stops, {*self.opened, *also_open})
+        self._learn_crossings(survey, stops)
+        self._learn_owners(survey, [call.end for call in stops])
+
+    def _learn_replay(self, survey: Survey, stops: list[Call], wanted: set[str]) -> None:
+        """Open the modules around the cuts, those before them that leak, and those that are ``wanted``."""
+        early = [*stops, *(call for calls in survey.calls.values() for call in calls if call.start < stops[-1].end)]
+        for call in early:
+            if leaks := call.leaks or call.name in wanted:
+                self.opened.add(call.name)
+            if leaks or call in stops:
+                self.opened.update(outer.name for outer in enclosing(call))
+        self.visible |= {call.name for call in early if call.parent and call.parent.name in self.opened}
         self.visible |= {name for name in self._uncalled(survey) if name not in self.runs}
-        self.objects += [new for new in survey.objects if all(new is not old for old in self.objects)]
+        self.objects += [new for new in survey.objects.values() if all(new is not old for old in self.objects)]
         self.effects |= survey.has_effects
         self.effects |= any(has_hooks(survey.modules[name]) for name in self.opened if name in survey.modules)
 
-        def names(value: Any, time: float) -> set[str]:
-            return {name for name, scope, when in value.names if when <= time and scope.name in self.opened}
+    def _learn_crossings(self, survey: Survey, stops: list[Call]) -> None:
+        def names(values: Iterable[Value], time: float) -> set[str]:
+            named = (entry for value in values for entry in value.names)
+            return {name for name, scope, when in named if when <= time and scope.name in self.opened}
 
         for cut, call in zip(self.cuts, stops, strict=True):
-            cut.module, values = call.name, set(crossing(survey, call.end))
+            cut.module, values = call.name, set(crossing(survey.values, call.end))
+            cut.needed |= names(values, call.end)
             cut.variables |= {name for name, value in call.variables.items() if value in values}
-            for value in survey.values:
-                if value in values:
-                    cut.needed |= names(value, call.end)
-                elif value.born <= call.end < value.asked:
-                    cut.described |= names(value, call.end)
-        self.known.update(*(names(value, times[-1]) for value in survey.values))
+            cut.views |= names((value for value in values if value.memory in survey.own_memory), call.end)
+            cut.described |= names({value for value in survey.values if value.asked > call.end} - values, call.end)
+        self.known |= names(survey.values, stops[-1].end)
+
+    def _learn_owners(self, survey: Survey, times: list[float]) -> None:
+        """Which stages run each module, use each tensor and set each attribute. The cuts fall at ``times``."""
 
         def stage(time: float) -> int:
             return bisect.bisect_left(times, time)

@@ -8,7 +8,8 @@ import functools
 import itertools
 import json
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor, nn
@@ -17,7 +18,7 @@ from ...core.nest import tensors_in
 from ...core.streams import python_streams
 from .aliases import aliased
 from .ghost import Ghost
-from .notes import NEW, Relative, encode
+from .notes import NEW, Reference, Relative, encode
 from .plan import Cut, Plan, slot_site
 from .watcher import INPUT, Watcher, part, tensors_of, variables
 
@@ -39,15 +40,19 @@ class Recorder(Watcher):
         self.living: dict[int, tuple[weakref.ref[Tensor], list[str]]] = {}
         self.answers: dict[str, Any] = {}
 
-    def start_recording(self, index: int) -> None:
+    def slots(self, stage: int) -> Iterator[tuple[str, dict[str, Any], str]]:
+        """The attributes that ``stage`` is the first to set, each as its site, its module's table and its key."""
+        for (module, key), first in self.plan.slots.items():
+            if first == stage:
+                yield slot_site(module, key), vars(self.model.get_submodule(module)), key
+
+    def start_recording(self, stage: int) -> None:
         self.answers, self.streams = {}, python_streams()
-        for (module, key), stage in self.plan.slots.items():
-            if stage == index:
-                attributes, site = vars(self.model.get_submodule(module)), slot_site(module, key)
-                if key in attributes:
-                    self.record(site, attributes[key])
-                else:
-                    self.answers[site] = UNSET
+        for site, attributes, key in self.slots(stage):
+            if key in attributes:
+                self.record(site, attributes[key])
+            else:
+                self.answers[site] = UNSET
 
     def names(self, tensor: Tensor) -> list[str]:
         """The list of a tensor's names, which is empty if it is new."""
@@ -58,16 +63,18 @@ class Recorder(Watcher):
 
     def record(self, site: str, result: Any) -> None:
         """Note ``result``, unless it is what a replay assumes: one new tensor."""
-        positions = itertools.count()
-
-        def note(tensor: Tensor) -> Any:
-            names = self.names(tensor)
-            names.append(part(site, next(positions)))
-            return NEW if len(names) == 1 else _Again(names)
-
-        answer = note(result) if isinstance(result, Tensor) else encode(result, note, self._place)
+        if isinstance(result, Tensor):
+            answer = self._name(result, site)
+        else:
+            positions = itertools.count()
+            answer = encode(result, lambda tensor: self._name(tensor, part(site, next(positions))), self._place)
         if answer is not NEW:
             self.answers[site] = answer
+
+    def _name(self, tensor: Tensor, name: str) -> Any:
+        names = self.names(tensor)
+        names.append(name)
+        return NEW if len(names) == 1 else _Again(names)
 
     def _place(self, known: Any) -> int | None:
         return next((number for number, other in enumerate(self.plan.objects) if other is known), None)
@@ -81,14 +88,14 @@ class Recorder(Watcher):
         elif not (args and isinstance(args[0], Tensor)) and not tensors_in((result, args, kwargs)):
             self.answers[site] = RUN  # It sets or reads some state of torch's, such as the grad mode.
             return result
-        self.record(site, result)
-        self.relate(site, name, result, args, kwargs)
+        self.record_result(site, name, result, args, kwargs)
         return result
 
-    def relate(self, site: str, name: str, result: Any, args: Any, kwargs: Any) -> None:
-        """Mark an integer that is the size of one dimension."""
+    def record_result(self, site: str, name: str, result: Any, args: Any, kwargs: Any) -> None:
         if type(result) is int and name in ("size", "__len__"):
             self.answers[site] = Relative(result, args[1] if len(args) > 1 else kwargs.get("dim", 0))
+        else:
+            self.record(site, result)
 
     @functools.cached_property
     def _own(self) -> set[int]:
@@ -97,36 +104,35 @@ class Recorder(Watcher):
     def pack(self, cut: Cut, earlier: dict[str, Any], shared: list[Tensor]) -> Any:
         """What crosses ``cut``. ``earlier`` are the notes so far, and ``shared`` came in as aliases."""
         living = [(tensor, names) for ref, names in self.living.values() if names and (tensor := ref()) is not None]
-        real = [(tensor, names) for tensor, names in living if not isinstance(tensor, Ghost)]
-        chosen = self._choose(cut, real)
-        tensors = [tensor for tensor, _ in chosen]
+        chosen = self._choose(cut, [(tensor, names) for tensor, names in living if type(tensor) is not Ghost])
+        tensors, crossing = [tensor for tensor, _ in chosen], [names[-1] for _, names in chosen]
         forms = {
-            names[-1]: encode(tensor.form if isinstance(tensor, Ghost) else (tensor.shape, tensor.dtype), id, id)
+            names[-1]: encode(tensor.form if type(tensor) is Ghost else (tensor.shape, tensor.dtype), id, id)
             for tensor, names in living
-            if not cut.described.isdisjoint(names) and all(tensor is not other for other in tensors)
+            if not cut.described.isdisjoint(names) and names[-1] not in crossing
         }
         segment: dict[str, Any] = {"answers": self.answers}
         if (streams := python_streams()) != self.streams:
             segment["streams"] = {"start": self.streams, "end": streams}
-        notes = {
-            "inputs": earlier["inputs"],
-            "segments": [*earlier["segments"], segment],
-            "crossing": [names[-1] for _, names in chosen],
-            "forms": dict(sorted(forms.items())),
-            "aliased": aliased(tensors, shared),
-        }
-        matters = {*notes["crossing"], *forms}
+        segments, matters, first = [*earlier["segments"], segment], {*crossing, *forms}, Reference.of(tensors)
+        views = [tensor for tensor, names in chosen if not cut.views.isdisjoint(names)]
 
         def spell(note: Relative | _Again) -> Any:
             if isinstance(note, Relative):
-                return note.beside(tensors[0] if tensors else None)
+                return note.beside(first)
             return ["again", note.names[0]] if note.names[-1] in matters else NEW
 
-        for answers in (segment["answers"] for segment in notes["segments"]):
-            for site, answer in list(answers.items()):
-                if answer is NEW or (isinstance(answer, _Again) and spell(answer) is NEW):
-                    del answers[site]
-        text = json.dumps(notes, default=spell, separators=(",", ":"))
+        for answers in (segment["answers"] for segment in segments):
+            for site in [site for site, answer in answers.items() if type(answer) is _Again and spell(answer) is NEW]:
+                del answers[site]
+        notes = {
+            "inputs": earlier["inputs"],
+            "segments": segments,
+            "crossing": crossing,
+            "forms": dict(sorted(forms.items())),
+            "aliased": aliased(tensors, shared + views),
+        }
+        text = json.dumps(notes, default=spell, separators=(",", ":"), check_circular=False)
         return tensors[0] if text == cut.usual and len(tensors) == 1 else (*tensors, text)
 
     def _choose(self, cut: Cut, real: list[tuple[Tensor, list[str]]]) -> list[tuple[Tensor, list[str]]]:
@@ -142,8 +148,8 @@ class Recorder(Watcher):
         return sorted(chosen, key=lambda item: (not item[1][-1].startswith(f"{cut.module}()"), item[1][-1]))
 
 
+@dataclass
 class _Again:
     """A result that is a tensor from before, as that of an in-place operation is."""
 
-    def __init__(self, names: list[str]) -> None:
-        self.names = names
+    names: list[str]

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from ...core.internals.calls import has_backward_hooks, has_hooks
 from ...core.nest import map_tensors, tensors_in
+from ...core.rounding import nearly_equal
 from ...core.streams import Streams, read_streams, streams_kept, write_streams
 from .names import CannotCut, nearest_first, offer
 from .notes import encode
@@ -89,7 +90,7 @@ class Rehearsal:
         for also_open in (set(), busy, busy | custom):
             draft = copy.deepcopy(plan, {id(known): known for known in plan.objects})
             draft.learn(self.survey, also_open)
-            failure = None if familiar and draft.size() == plan.size() else self.failure(draft)
+            failure = None if familiar and draft == plan else self.failure(draft)
             if failure is None:
                 return draft
             problem = problem or failure
@@ -118,7 +119,7 @@ class Rehearsal:
                 staged = self._perform(functools.partial(self._staged, plan, apart))
             except Exception as error:
                 return error.reason if isinstance(error, CannotCut) else f"its stages raise {error!r:.200}"
-            if staged.outline != whole.outline or not all(map(_close, staged.tensors, whole.tensors)):
+            if staged.outline != whole.outline or not all(map(_agree, staged.tensors, whole.tensors)):
                 return _OTHER_RESULT
             if staged.streams != whole.streams:
                 return "its stages leave the random generators in another state than the whole model does"
@@ -135,7 +136,7 @@ class Rehearsal:
         with sandbox.trial():
             output = run(*sandbox.inputs())
             effects = {key: _outline(contents) for key, contents in sandbox.snapshot.changes().items()}
-            tensors = [tensor.detach() for tensor in tensors_in(output)]
+            tensors = [tensor.detach().requires_grad_(tensor.requires_grad) for tensor in tensors_in(output)]
             return Outcome(_outline(output), tensors, read_streams(sandbox.devices), effects)
 
     def _whole(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -167,12 +168,8 @@ def _outline(nest: Any) -> str:
     return repr(encode(nest, lambda tensor: "tensor", lambda known: 0))
 
 
-def _close(actual: Tensor, expected: Tensor) -> bool:
-    """Within rounding, since some kernels differ from run to run."""
-    if actual.is_meta or actual.is_nested or actual.layout is not torch.strided:
-        return True
-    if actual.shape != expected.shape or not actual.is_floating_point() or not actual.numel():
-        return torch.equal(actual, expected.to(actual.device))
-    slack = max(torch.finfo(actual.dtype).eps ** 0.5 / 8, 5e-3 * actual.is_cuda)
-    scale = float(expected.nan_to_num(0, 0, 0).abs().max())
-    return torch.allclose(actual, expected.to(actual), rtol=slack, atol=slack * scale, equal_nan=True)
+def _agree(actual: Tensor, expected: Tensor) -> bool:
+    if (actual.dtype, actual.requires_grad) != (expected.dtype, expected.requires_grad):
+        return False
+    unreadable = actual.is_meta or actual.is_nested or actual.layout is not torch.strided
+    return unreadable or nearly_equal(actual, expected, slack=1 / 8)

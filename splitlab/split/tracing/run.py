@@ -17,10 +17,10 @@ from .aliases import check_unwritten
 from .effects import Snapshot
 from .ghost import Ghost, Unforeseen, ghost, running
 from .names import CannotCut
-from .notes import NEW, decode
-from .plan import Plan, slot_site
+from .notes import NEW, Reference, decode
+from .plan import Plan
 from .recorder import FIRST, OPEN, RUN, UNSET, Recorder, Stop
-from .watcher import INPUT, named_inputs, part
+from .watcher import INPUT, containers, fingerprint, named_inputs, part
 
 _parse = functools.lru_cache(16)(json.loads)
 
@@ -35,16 +35,18 @@ def _refuse_dropped_padding(module: nn.Module, cut: str, args: Any, kwargs: Any)
 
 
 class Run(Recorder):
+    """Stage ``index`` replays the segments before its own, and records its own for the stages after it."""
+
     def __init__(self, model: nn.Module, plan: Plan, modules: dict[str, nn.Module], index: int) -> None:
         super().__init__(model, plan)
         self.modules, self.index = modules, index
         self.segment = 0  # The stage whose part of the forward pass is under way.
-        self.given: dict[str, Any] = {}  # The answers for the part that is being replayed.
+        self.given: dict[str, Any] = {}  # The answers that the replay of this segment has yet to ask for.
         self.ghosts: dict[str, Tensor] = {}
-        self.shared: list[Tensor] = []
-        self.earlier: dict[str, Any] = {}
+        self.shared: list[Tensor] = []  # The tensors that arrived and were aliases.
+        self.earlier: dict[str, Any] = {}  # The notes on the segments that are over.
         self.snapshot: Snapshot | None = None
-        self.replayed: dict[int, Any] | None = None
+        self.replayed: dict[int, Any] | None = None  # What the replay changed in the snapshot's objects.
 
     def first(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self.earlier = {"inputs": [len(args), *kwargs], "segments": []}
@@ -66,8 +68,8 @@ class Run(Recorder):
             )
         # Copies, since a write to a leaf is forbidden, and since each is used up when its ghost becomes real.
         self.arrived = [tensor.clone() for tensor in tensors]
-        self.reference = tensors[0] if tensors else None
-        running.device = tensors[0].device if tensors else None
+        self.reference = Reference.of(tensors)
+        running.device = self.reference.device
         self._prepare_undo([tensor.device for tensor in tensors[:1]])
         self.earlier = {"inputs": self.notes["inputs"], "segments": []}
         try:
@@ -92,9 +94,11 @@ class Run(Recorder):
         return output
 
     def _forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        grad_mode = torch.is_grad_enabled()
         try:
             output = self.watch(self.model, self.modules, args, kwargs)
         except Stop as stop:
+            torch.set_grad_enabled(grad_mode)  # The statement that would switch it back may come after the cut.
             return stop.args[0]
         if self.segment < len(self.plan.cuts):
             raise SplitlabError(
@@ -106,37 +110,49 @@ class Run(Recorder):
     def operation(self, site: str, name: str, func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         if self.segment == self.index:
             return self.record_operation(site, name, func, args, kwargs)
-        if site in self.given and self.given[site] in (RUN, FIRST):
-            answer = self.answers[site] = self.given[site]
+        if self.given.get(site) in (RUN, FIRST):
+            answer = self.answers[site] = self.given.pop(site)
             return func(*args, **kwargs) if answer == RUN else args[0]
-        result = self._replay(site)
-        self.relate(site, name, result, args, kwargs)
+        result = self._recall(site)
+        if self.index < len(self.plan.cuts):
+            self.record_result(site, name, result, args, kwargs)
         return result
 
     def call(self, site: str, name: str, func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        replaying = self.segment < self.index
-        if self.given.get(site) == OPEN if replaying else self._is_open(name):
-            self.answers[site] = OPEN
-            if not replaying and self.segment < len(self.plan.cuts):
-                cut = self.plan.cuts[self.segment]
-                if cut.module.startswith(f"{name}."):
-                    _refuse_dropped_padding(self.modules[name], cut.name, args, kwargs)
-            result = func(*args, **kwargs)
-            for index, tensor in enumerate(tensors_in(result)):
-                self.names(tensor).append(part(site, index))
-                if self.segment < self.index:
-                    self.ghosts[part(site, index)] = tensor
-        elif replaying:
-            result = self._replay(site)
+        if self.segment < self.index:
+            if self.given.get(site) == OPEN:
+                del self.given[site]
+                result = self._call_open(site, func, args, kwargs)
+            else:
+                result = self.unwatched(self._replay, site)
+        elif name in self.plan.opened or name not in self.plan.runs:
+            if (cut := self.plan.cuts[self.index]).module.startswith(f"{name}."):
+                _refuse_dropped_padding(self.modules[name], cut.name, args, kwargs)
+            result = self._call_open(site, func, args, kwargs)
         else:
-            result = self.unwatched(lambda: func(*args, **kwargs))
-            self.record(site, result)
+            result = self.unwatched(self._call_closed, site, func, args, kwargs)
         if not self.muted and name == self.plan.cuts[self.segment].module:
             self._cross()
         return result
 
-    def _is_open(self, name: str) -> bool:
-        return name in self.plan.opened or name not in self.plan.runs
+    def _call_open(self, site: str, func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """Its Python runs in a replay too, so each of its operations is watched."""
+        self.answers[site] = OPEN
+        result = func(*args, **kwargs)
+        for index, tensor in enumerate(tensors_in(result)):
+            self.names(tensor).append(part(site, index))
+            if self.segment < self.index:
+                self.ghosts[part(site, index)] = tensor
+        return result
+
+    def _call_closed(self, site: str, func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """A replay skips it and has only its result, so that must be all that it gives."""
+        given = containers(args, kwargs)
+        before, result = fingerprint(given), func(*args, **kwargs)
+        if fingerprint(given) != before:
+            raise Unforeseen(f"{site!r} changes an object that it is given")
+        self.record(site, result)
+        return result
 
     def _cross(self) -> None:
         if self.segment == self.index:
@@ -150,35 +166,37 @@ class Run(Recorder):
 
     def _start_replaying(self) -> None:
         segment = self.notes["segments"][self.segment]
-        self.given, self.answers = segment["answers"], {}
+        self.given, self.answers = dict(segment["answers"]), {}
         if "streams" in segment:
             write_streams(segment["streams"]["start"])
-        for (module, key), stage in self.plan.slots.items():
-            if stage == self.segment:
-                attributes, site = vars(self.model.get_submodule(module)), slot_site(module, key)
-                if self.given.get(site) == UNSET:
-                    self.answers[site] = UNSET
-                    attributes.pop(key, None)
-                else:
-                    attributes[key] = self._replay(site)
+        for site, attributes, key in self.slots(self.segment):
+            if self.given.get(site) == UNSET:
+                self.answers[site] = self.given.pop(site)
+                attributes.pop(key, None)
+            else:
+                attributes[key] = self._replay(site)
 
     def _replay(self, site: str) -> Any:
-        """What ``site`` gave in an earlier stage, with ghosts for its tensors. It is noted again for later stages."""
+        """Recall ``site``, and note it again if there is a later stage."""
+        result = self._recall(site)
+        if self.index < len(self.plan.cuts):
+            self.record(site, result)
+        return result
+
+    def _recall(self, site: str) -> Any:
+        """What ``site`` gave in an earlier stage, with ghosts for its tensors."""
+        if site not in self.given:
+            return self._ghost(site, NEW)
         positions = itertools.count()
 
         def tensor(note: list[Any]) -> Tensor:
-            name = part(site, next(positions))
-            self.ghosts[name] = self.ghosts[note[1]] if note[0] == "again" else ghost(f"the result of {name!r}")
-            return self.ghosts[name]
+            return self._ghost(part(site, next(positions)), note)
 
-        answer = self.given.get(site, NEW)
-        known = self.plan.objects
-        result = tensor(NEW) if answer is NEW else self.unwatched(decode, answer, tensor, known, self.reference)
-        if self.index < len(self.plan.cuts):
-            self.record(site, result)
-        if answer is not NEW:
-            self.answers.setdefault(site, NEW)  # It has been asked for, which the end of the replay checks.
-        return result
+        return decode(self.given.pop(site), tensor, self.plan.objects, self.reference)
+
+    def _ghost(self, name: str, note: list[Any]) -> Tensor:
+        self.ghosts[name] = self.ghosts[note[1]] if note[0] == "again" else ghost(f"the result of {name!r}")
+        return self.ghosts[name]
 
     def _next_segment(self) -> None:
         segment = self.notes["segments"][self.segment]
@@ -186,7 +204,7 @@ class Run(Recorder):
         arrives = self.segment + 1 == self.index
         awaited = [*self.notes["crossing"], *self.notes["forms"]] if arrives else []
         found = all(isinstance(self.ghosts.get(name), Ghost) for name in awaited)
-        if not (same_draws and found and self.given.keys() <= self.answers.keys()):
+        if self.given or not (same_draws and found):
             raise Unforeseen(f"the code before {self.plan.cuts[self.segment].name!r} went another way in its replay")
         self.earlier["segments"].append({**segment, "answers": self.answers})
         self.segment += 1

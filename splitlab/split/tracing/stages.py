@@ -1,7 +1,10 @@
 """``sl.stages`` and ``sl.cuts``."""
 
+import bisect
 import html
-from collections.abc import Iterator, Mapping, Sequence
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -45,11 +48,12 @@ def stages(model: nn.Module, at: str | Sequence[str], example: Any = None) -> li
 
 
 class Crossing(NamedTuple):
-    """What crosses one cut in a forward pass, and how much of the model lies before it."""
+    """What crosses a cut in a forward pass, the parameters before it, and the bytes of those used on both sides."""
 
     bytes: int
     tensors: int
     parameters: int
+    tied: int
 
 
 class Cuts(Mapping[str, Crossing]):
@@ -70,11 +74,16 @@ class Cuts(Mapping[str, Crossing]):
         return len(self._rows)
 
     def _table(self) -> list[tuple[str, ...]]:
-        rows = [
-            (name, format_bytes(row.bytes), str(row.tensors), f"{row.parameters / max(self._parameters, 1):.0%}")
-            for name, row in self._rows.items()
+        rows = self._rows.values()
+        columns = [
+            ["cut after", *self._rows],
+            ["crosses", *(format_bytes(row.bytes) for row in rows)],
+            ["tensors", *(str(row.tensors) for row in rows)],
+            ["parameters before", *(f"{row.parameters / max(self._parameters, 1):.0%}" for row in rows)],
         ]
-        return [("cut after", "crosses", "tensors", "parameters before"), *rows]
+        if any(row.tied for row in rows):
+            columns.append(["tied", *(format_bytes(row.tied) for row in rows)])
+        return list(zip(*columns, strict=True))
 
     def __repr__(self) -> str:
         table = self._table()
@@ -112,15 +121,23 @@ def cuts(model: nn.Module, example: Any, depth: int | None = None) -> Cuts:
     sandbox = Sandbox(model, *_arguments(example))
     with streams_kept(sandbox.devices):
         survey = surveyed(sandbox, [])
-    first_uses = [(survey.uses[name][0], p.numel()) for name, p in model.named_parameters() if survey.uses.get(name)]
+    weights = [(times, weight) for name, weight in model.named_parameters() if (times := survey.uses.get(name))]
+    count = _running_total((times[0], weight.numel()) for times, weight in weights)
+    begun = _running_total((times[0], weight.nbytes) for times, weight in weights)
+    done = _running_total((times[-1], weight.nbytes) for times, weight in weights)
     rows = {
-        name: Crossing(
-            sum(value.nbytes for value in values), len(values), sum(n for t, n in first_uses if t <= call.end)
-        )
+        name: Crossing(sum(v.nbytes for v in values), len(values), count(call.end), begun(call.end) - done(call.end))
         for name, (call, values) in possible(survey).items()
         if depth is None or name.count(".") < depth
     }
-    return Cuts(rows, sum(count for _, count in first_uses))
+    return Cuts(rows, count(math.inf))
+
+
+def _running_total(amounts: Iterable[tuple[int, int]]) -> Callable[[float], int]:
+    """From pairs of a time and an amount, a function that gives the sum up to any time."""
+    ordered = sorted(amounts)
+    totals = list(accumulate((amount for _, amount in ordered), initial=0))
+    return lambda time: totals[bisect.bisect_right(ordered, (time, math.inf))]
 
 
 def _arguments(example: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:

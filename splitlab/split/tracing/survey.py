@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import operator
 import weakref
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection
@@ -19,7 +20,7 @@ from .effects import changed_keys
 from .ghost import form_only
 from .notes import encode
 from .sandbox import Sandbox
-from .watcher import Watcher, dotted, frames, home, named_inputs, part, tensors_of, variables
+from .watcher import Watcher, containers, dotted, fingerprint, frames, home, named_inputs, part, tensors_of, variables
 
 _WATCH_GRADIENT = frozenset({"register_hook", "retain_grad", "grad", "backward"})
 
@@ -40,6 +41,8 @@ class Call:
 
 @dataclasses.dataclass(eq=False)
 class Value:
+    """A tensor that the pass made or was given. ``written`` and ``hooked`` are the last times that it was so."""
+
     tensor: "weakref.ref[Tensor]"
     call: Call
     born: int
@@ -53,6 +56,8 @@ class Value:
 
 
 class Survey(Watcher):
+    """After :meth:`run`, ``calls`` and ``values`` hold the findings. Local variables are noted at the ``cuts``."""
+
     def __init__(self, sandbox: Sandbox, cuts: Collection[str] = ()) -> None:
         super().__init__()
         self.sandbox, self.modules, self.cuts = sandbox, sandbox.modules, cuts
@@ -61,7 +66,7 @@ class Survey(Watcher):
         self.root = self.current = Call("", None, 0)
         self.calls: dict[str, list[Call]] = defaultdict(list, {"": [self.root]})
         self.values: list[Value] = []
-        self.objects: list[Any] = []
+        self.objects: dict[int, Any] = {}  # The classes and functions that notes would refer to.
         self.by_chance = False
         self.uses: dict[str, list[int]] = defaultdict(list)  # Of parameters, buffers and tensor attributes.
         self.assigned: dict[tuple[str, str], set[int]] = defaultdict(set)  # When each attribute was set.
@@ -76,6 +81,7 @@ class Survey(Watcher):
         self.own_memory = {memory_of(tensor) for tensor, _ in self._own.values()}
         self._attributes = {name: dict(vars(module)) for name, module in self.modules.items()}
         self._device: torch.device | None = None
+        self._filling: set[tuple[Any, ...]] = set()
 
     def run(self) -> Any:
         args, kwargs = self.sandbox.inputs()
@@ -123,7 +129,10 @@ class Survey(Watcher):
         self._note_attributes(self.scope)
         call = self.current = Call(name, self.current, self.time, wrapper=_wrapper())
         self.calls[name].append(call)
-        before = self._describe((args, kwargs)), self.unwatched(python_streams)
+        # Every block fills a cache if one does. To read it for each would take time with the square of the depth.
+        given, streams = containers(args, kwargs), python_streams()
+        kind = type(self.modules[name]), *map(id, given)
+        before = None if kind in self._filling else fingerprint(given)
         try:
             result = func(*args, **kwargs)
             if isinstance(self.modules[name], torch.jit.ScriptModule):  # Its operations are out of sight.
@@ -134,8 +143,9 @@ class Survey(Watcher):
             call.end, self.current = self.time, call.parent or call
         self._note_attributes(self.scope)
         call.returned = set(self.unwatched(self._name, site, result))
-        call.leaks |= (self._describe((args, kwargs)), self.unwatched(python_streams)) != before
-        call.leaks |= "'opaque'" in repr(self._describe(result))
+        if before is not None and fingerprint(given) != before:
+            self._filling.add(kind)
+        call.leaks |= kind in self._filling or python_streams() != streams or "'opaque'" in repr(self._describe(result))
         if any(f"{name}.".startswith(f"{cut}.") for cut in self.cuts):
             call.variables = {key: value for key, tensor in variables().items() if (value := self._value(tensor))}
         return result
@@ -174,19 +184,19 @@ class Survey(Watcher):
 
     def _describe(self, nest: Any) -> Any:
         def place(known: Any) -> int:
-            if all(known is not other for other in self.objects):
-                self.objects.append(known)
+            self.objects[id(known)] = known
             return id(known)
 
         return encode(nest, id, place)
 
     def _note_attributes(self, names: Collection[str]) -> None:
         for name in names:
-            attributes = vars(self.modules[name])
-            for key in changed_keys(self._attributes[name], attributes) - BOOKKEEPING:
-                self.assigned[name, key].add(self.time)
-                self._describe(attributes.get(key))
-            self._attributes[name] = dict(attributes)
+            before, now = self._attributes[name], vars(self.modules[name])
+            if len(before) != len(now) or any(map(operator.is_not, before.values(), now.values())):
+                for key in changed_keys(before, now) - BOOKKEEPING:
+                    self.assigned[name, key].add(self.time)
+                    self._describe(now.get(key))
+                self._attributes[name] = dict(now)
 
     def _gather(self, inputs: list[Tensor], arguments: Any) -> Any:
         """Where the stages have moved to several devices, activations follow the weights."""
@@ -201,10 +211,11 @@ def _written(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[T
     if name in ("embedding", "embedding_bag") and kwargs.get("max_norm") is not None:
         return tensors_in(args[1:2])
     in_place = (name.endswith("_") and not name.endswith("__")) or name.startswith(("__set", "__i"))
-    return tensors_in((args[:1] if in_place or kwargs.get("inplace") else (), kwargs.get("out")))
+    return tensors_in(args[:1] if in_place or kwargs.get("inplace") else kwargs.get("out"))
 
 
 def _wrapper() -> str | None:
+    """What the running call is inside of, if that can't be left half way."""
     inside_users_code = False
     for frame in frames():
         module = str(frame.f_globals.get("__name__"))

@@ -3,6 +3,7 @@
 import sys
 import threading
 import types
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -13,14 +14,18 @@ from torch.overrides import TorchFunctionMode, handle_torch_function
 from ...core.internals.calls import BOOKKEEPING, BUFFERS, PARAMETERS, intercepted, leave
 from ...core.nest import tensors_in
 from .ghost import operation_name
-from .notes import ATOMS
+from .notes import ATOMS, encode
 
 INPUT = "input "
 _DISPATCH = handle_torch_function.__code__
 
 
 class Watcher(TorchFunctionMode):
-    """A name says where a result came from, so it stays the same when a branch elsewhere goes the other way."""
+    """Calls ``operation`` for each torch function and ``call`` for each module, with the ``site`` that names it.
+
+    The site ``block:12:add#2`` is the second ``add`` at line 12 within the module ``block``, and ``block.norm()`` is
+    a call of a module. So a site stays the same when a branch elsewhere goes the other way.
+    """
 
     def __init__(self) -> None:
         self.scope = [""]
@@ -87,7 +92,18 @@ def named_inputs(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any
     return {f"{INPUT}{key}": value for key, value in (*enumerate(args), *kwargs.items())}
 
 
+def containers(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+    """The arguments through which a call can hand out more than its result, such as a list or a cache."""
+    return [value for value in (*args, *kwargs.values()) if type(value) not in ATOMS and not isinstance(value, Tensor)]
+
+
+def fingerprint(values: list[Any]) -> Any:
+    """It stays equal until one of ``values`` is changed. The weak reference tells two tensors at one address apart."""
+    return values and encode(values, lambda tensor: (id(tensor), weakref.ref(tensor)), id)
+
+
 def home(frame: types.FrameType) -> str:
+    """The package that a frame's code is from."""
     return str(frame.f_globals.get("__name__")).partition(".")[0]
 
 
