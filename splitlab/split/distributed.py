@@ -1,7 +1,8 @@
 """The same stages under torchrun, one to a rank, on ``torch.distributed.pipelining``."""
 
+import pickle
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal
 
 import torch
@@ -9,13 +10,15 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from ..core.errors import SplitlabError
+from ..core.internals.modules import gradient_hooks
 from ..core.internals.tensors import version_of
 from ..core.text import listing
-from .distributed_leg import Conveyor, Leg
+from .distributed_leg import Conveyor, Finish, Leg
 from .distributed_parcels import EMPTY_SIZE
 from .engine.losses import Grads, JoinedLoss, Loss
 from .engine.trainer import as_call
 from .microbatches import RowCheck
+from .tracing.ghost import Unforeseen
 from .tracing.partition import Partition
 
 
@@ -74,12 +77,7 @@ class Pipeline:
 
         def finish(outputs: list[Any]) -> list[Grads]:
             loss = JoinedLoss(self.loss, outputs, y, self.device)
-            reached = [name for name, p in self.model.named_parameters() if any(p is q for q in loss.other_leaves)]
-            if foreign := [name for name in reached if self.rank not in self._holders[name]]:
-                raise SplitlabError(
-                    f"the loss uses {listing(foreign, 3)}, which another rank trains. Add such a penalty on each rank, "
-                    "over pipeline.stage.parameters()."
-                )
+            self._check_penalty(loss.other_leaves)
             losses.append(loss.value.detach().cpu())
             return loss.backward(scale)
 
@@ -89,12 +87,10 @@ class Pipeline:
             parameter.grad = None
         try:
             _, reports = self._run(x, self.microbatches, finish, lambda: (losses, _with_grads(tied)))
-            for name, parameter in tied.items():
+            for name, p in tied.items():
                 if any(name in names for _, names in reports):
-                    parameter.grad = (
-                        torch.zeros_like(parameter) if parameter.grad is None else parameter.grad.to_dense()
-                    )
-                    dist.all_reduce(parameter.grad, group=self._groups[self._holders[name]])
+                    p.grad = torch.zeros_like(p) if p.grad is None else p.grad.to_dense()
+                    dist.all_reduce(p.grad, group=self._groups[self._holders[name]])
         finally:
             for name, grad in earlier.items():
                 if grad is not None:
@@ -120,55 +116,93 @@ class Pipeline:
         """Give every rank's ``model`` the trained weights and buffers of all stages."""
         self._share(list(self._holders))
 
-    def _run(self, x: Any, microbatches: int, finish: Any, report: Any) -> tuple[Leg, list[Any]]:
-        """Carry a batch, again with larger parcels if need be, and gather what each rank has to ``report``."""
-        count, parts = self._begin(x, microbatches)
+    def _run(self, x: Any, microbatches: int, finish: Finish, report: Callable[[], Any]) -> tuple[Leg, list[Any]]:
+        """This rank's part in a batch, and what each rank has to ``report`` after it."""
+        leg = self._leg(*self._begin(x, microbatches), finish)
+        try:
+            with self._partition.rewinding((leg.parts, list(self.stage.buffers())), [self.device]):
+                return leg, self._carry(leg, report)
+        except Unforeseen:
+            self.sync()
+            leg = self._leg(*self._begin(x, microbatches, afresh=True), finish)
+            return leg, self._carry(leg, report)
+
+    def _leg(self, count: int, parts: list[Any], finish: Finish) -> Leg:
         leg = Leg(self._partition.current()[self.rank], count, parts, finish)
-        sizes = self._sizes[leg.grad_mode]
-        shared = self._shared_versions()
+        if leg.grad_mode:
+            leg.guarded(self._check_stage, count)
+        return leg
+
+    def _carry(self, leg: Leg, report: Callable[[], Any]) -> list[Any]:
+        """Send the batch through, again with larger parcels if need be. An error on one rank is raised on all."""
+        sizes, shared = self._sizes[leg.grad_mode], self._shared_versions()
         while True:
-            if (key := (leg.grad_mode, count)) not in self._conveyors:
-                self._conveyors[key] = Conveyor(count, sizes, self.device, leg.grad_mode)
+            if (key := (leg.grad_mode, leg.count)) not in self._conveyors:
+                self._conveyors[key] = Conveyor(leg.count, sizes, self.device, leg.grad_mode)
             self._conveyors[key].carry(leg)
             if changed := [name for name, _ in self._shared_versions().items() - shared.items()]:
                 leg.error = leg.error or _needed_twice(changed)
             errors, needs, reports = zip(*_gathered((leg.error and repr(leg.error), leg.need, report())), strict=True)
-            for rank, error in enumerate(errors):
-                if error:
-                    self._partition.forget()
-                    raise leg.error or _elsewhere(rank, error)
+            if failed := [_elsewhere(rank, error) for rank, error in enumerate(errors) if error]:
+                # All ranks have to agree on whether to try again.
+                raise next(filter(Unforeseen.is_behind, failed), leg.error or failed[0])
             if all(need <= size for need, size in zip(needs, sizes, strict=False)):
-                return leg, list(reports)
+                return list(reports)
             sizes[:] = map(max, needs, sizes)
             self._conveyors.clear()
 
-    def _begin(self, x: Any, microbatches: int) -> tuple[int, list[Any]]:
+    def _check_stage(self, count: int) -> list[Any]:
+        """Each rank looks at its own stage, since the first can't see the hooks and modes that only another has set."""
+        hooked = [name for name, parameter in self._held().items() if gradient_hooks(parameter)]
+        if tied := [name for name in hooked if len(self._holders[name]) > 1]:
+            raise _in_shares(tied, "rank's share", "cut where all uses of that weight lie on one side")
+        if count > 1 and hooked:
+            raise _in_shares(hooked, "micro-batch's share", "use microbatches=1")
+        if count > 1:
+            RowCheck(self.stage, self._rows.allow_batchnorm).refuse_batchnorm()
+        return []
+
+    def _check_penalty(self, leaves: list[Tensor]) -> None:
+        """``leaves`` are what the loss depends on besides the model's output."""
+        used = set(map(id, leaves))
+        weights = {name: p for name, p in self.model.named_parameters() if id(p) in used}
+        if foreign := [name for name in weights if self.rank not in self._holders[name]]:
+            raise SplitlabError(
+                f"the loss uses {listing(foreign, 3)}, which another rank trains. Add such a penalty on each rank, "
+                "over pipeline.stage.parameters()."
+            )
+        if hooked := [name for name, weight in weights.items() if gradient_hooks(weight)]:
+            raise _in_shares(hooked, "of the loss's and the model's shares", "leave that weight out of the loss")
+
+    def _begin(self, x: Any, microbatches: int, afresh: bool = False) -> tuple[int, list[Any]]:
         """The first rank divides the batch, and tells the others how many parts there are and how the model is cut."""
         news: list[Any] = [None]
         parts, error = [], None
         if self.rank == 0:
             try:
-                parts = self._divide(x, microbatches)
+                parts = self._divide(x, microbatches, afresh)
                 plan = None if self._partition.chain else self._partition.whole.plan
-                news, self._announced = [(len(parts), None if plan is self._announced else plan)], plan
+                # Pickled here, since a failure within the broadcast would leave the other ranks waiting.
+                news, self._announced = [(len(parts), pickle.dumps(None if plan is self._announced else plan))], plan
             except Exception as raised:
                 news, error = [repr(raised)], raised
         dist.broadcast_object_list(news, src=0)
         if isinstance(news[0], str):
             raise error or _elsewhere(0, news[0])
-        count, plan = news[0]
-        if plan is not None:
-            self._partition.follow(plan)
+        count, pickled = news[0]
+        if (plan := pickle.loads(pickled)) is not None:
+            if self.rank:
+                self._partition.follow(plan)
             if self._holders and self._find_holders() != self._holders:
                 raise SplitlabError("this input makes a stage use other weights than the example did. Cut elsewhere.")
         return count, parts
 
-    def _divide(self, x: Any, microbatches: int) -> list[Any]:
+    def _divide(self, x: Any, microbatches: int, afresh: bool) -> list[Any]:
         if x is None and not (self._partition.chain and not self._holders):
             raise TypeError("the first rank needs the model's input, and got None.")
         parts = self._rows.divide(as_call(x), microbatches)
-        for part in parts:
-            self._partition.stages(*part)
+        for args, kwargs in parts:
+            self._partition.stages(args, kwargs, afresh)
         if shared := self._partition.whole.plan.shared_state:
             raise _needed_twice(shared)
         return parts
@@ -212,6 +246,13 @@ def _needed_twice(names: Iterable[str]) -> SplitlabError:
     return SplitlabError(
         f"forward changes {listing(sorted(names), 3)}, of which two ranks each have a copy, so they would drift "
         "apart. Cut where all of its uses lie on one side."
+    )
+
+
+def _in_shares(names: list[str], share: str, way_out: str) -> SplitlabError:
+    return SplitlabError(
+        f"the gradient hook on {listing(names, 3)} would see each {share}, and never their sum. Remove the hook, or "
+        f"{way_out}."
     )
 
 

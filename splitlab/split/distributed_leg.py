@@ -19,13 +19,14 @@ from ..core.nest import map_tensors
 from .distributed_parcels import size_of, unwrap, wrap
 from .engine.losses import Grads
 
+Finish = Callable[[list[Any]], list[Grads]]
 _TOKEN = 4  # The bytes of one number, which stands for the model's input or output.
 
 
 class Leg:
     """``parts`` are the micro-batches on the first rank. ``finish`` gives the last one its outputs' gradients."""
 
-    def __init__(self, stage: nn.Module, count: int, parts: list[Any], finish: Callable[[list[Any]], list[Grads]]):
+    def __init__(self, stage: nn.Module, count: int, parts: list[Any], finish: Finish) -> None:
         self.stage, self.count, self.parts, self.finish = stage, count, parts, finish
         self.grad_mode = torch.is_grad_enabled()
         self.inputs: list[Boundary] = []

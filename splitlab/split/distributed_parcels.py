@@ -22,11 +22,8 @@ def _distinct(nest: Any) -> list[Tensor]:
 
 
 def _label(nest: Any) -> bytes:
-    """Everything but the values. A meta tensor keeps the shape, the dtype and whether a gradient is wanted."""
-    blanks = {
-        id(tensor): torch.empty(tensor.shape, dtype=tensor.dtype, device="meta", requires_grad=tensor.requires_grad)
-        for tensor in tensors_in(nest)
-    }
+    """Everything but the values. A meta tensor keeps shape, dtype, memory layout and whether a gradient is wanted."""
+    blanks = {id(t): torch.empty_like(t, device="meta", requires_grad=t.requires_grad) for t in tensors_in(nest)}
     return pickle.dumps(map_tensors(lambda tensor: blanks[id(tensor)], nest))
 
 
@@ -51,8 +48,11 @@ def unwrap(parcel: Tensor) -> Any:
     parcel = parcel.detach().view(torch.uint8)
     end = _ALIGN + int.from_bytes(parcel[:_ALIGN].cpu().numpy().tobytes(), "little")
     blanks = pickle.loads(parcel[_ALIGN:end].cpu().numpy().tobytes())
-    places = {id(blank): place.clone() for blank, place in _places(blanks, parcel[_padded(end) :])}
-    return map_tensors(lambda blank: places[id(blank)].requires_grad_(blank.requires_grad), blanks)
+    filled = {
+        id(blank): torch.empty_like(blank, device=parcel.device).copy_(place).requires_grad_(blank.requires_grad)
+        for blank, place in _places(blanks, parcel[_padded(end) :])
+    }
+    return map_tensors(lambda blank: filled[id(blank)], blanks)
 
 
 def _places(nest: Any, body: Tensor) -> Iterator[tuple[Tensor, Tensor]]:

@@ -20,6 +20,7 @@ from splitlab.course.models import ResNet18
 from splitlab.split.distributed import Pipeline
 from tests import architectures
 from tests.oracle import assert_same, assert_same_state
+from tests.split.tracing.test_python import net
 from tests.split.tracing.zoo import UNet, text
 
 ROOT = Path(__file__).parents[2]
@@ -128,6 +129,74 @@ def what_two_ranks_would_both_need_is_refused():
         Pipeline(mlp(), ["0", "2"], None, F.cross_entropy)
 
 
+def a_gradient_hook_is_exact_or_refused_whichever_rank_has_it():
+    def hooked(model, name, rank=1):
+        if dist.get_rank() == rank:
+            model.get_parameter(name).register_hook(torch.sign)
+        return model
+
+    for rank in 0, 1:
+        model = mlp()
+        model[4] = model[2]
+        pipeline = Pipeline(hooked(model, "2.weight", rank), "3", None, F.cross_entropy)
+        with pytest.raises(sl.SplitlabError, match=r"hook on 2\.weight would see each rank's share"):
+            pipeline.backward(*batch(4))
+
+    model, twin, (x, y) = hooked(mlp(), "4.weight"), hooked(mlp(), "4.weight"), batch(4)
+    twin.load_state_dict(model.state_dict())
+    pipeline = Pipeline(model, "1", None, F.cross_entropy, microbatches=2)
+    with pytest.raises(sl.SplitlabError, match="each micro-batch's share"):
+        pipeline.backward(x, y)
+    pipeline.microbatches, pipeline.loss = 1, lambda out, y: out.sum() + model[4].weight.sum()
+    with pytest.raises(sl.SplitlabError, match="the loss's and the model's shares"):
+        pipeline.backward(x, y)
+    pipeline.loss = F.cross_entropy
+    pipeline.backward(x, y)
+    F.cross_entropy(twin(x), y).backward()
+    for name, parameter in pipeline.stage.named_parameters():
+        assert torch.equal(parameter.grad, twin.get_parameter(name).grad)
+
+
+def batchnorm_that_only_a_later_rank_trains_is_refused_with_micro_batches():
+    model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)).eval()
+    pipeline = Pipeline(model, "0", None, F.cross_entropy, microbatches=2)
+    pipeline.stage.train()
+    with pytest.raises(sl.SplitlabError, match="BatchNorm"):
+        pipeline.backward(*batch(4))
+
+
+def a_path_that_training_opens_needs_no_second_call():
+    def forward(self, x):
+        self.calls += 1
+        h = self.norm(self.a(x.mul_(2)))
+        out = self.c(self.b(h))
+        return out + h * self.calls if out.abs().max() > 50 else out
+
+    model, (x, y) = net(forward, norm=nn.BatchNorm1d(4), calls=0), batch(4)
+    twin, pipeline = copy.deepcopy(model), Pipeline(model, "b", x, F.cross_entropy)
+    for grown in [twin, model] if pipeline.rank else [twin]:
+        grown.c.weight.data *= 1e3
+    expected = F.cross_entropy(twin(x.clone()), y)
+    expected.backward()
+    assert torch.equal(pipeline.backward(x, y), expected)
+    for name, parameter in pipeline.stage.named_parameters():
+        torch.testing.assert_close(parameter.grad, twin.get_parameter(name).grad)
+    pipeline.sync()
+    assert_same_state(model, twin)
+    assert pipeline.rank or model.calls == 1
+
+
+def a_local_function_and_a_transposed_tensor_are_no_obstacle():
+    class Activated(nn.Linear):
+        def forward(self, x, act):
+            return act(super().forward(x)).T
+
+    def forward(self, x):
+        return self.c(self.b(x, lambda h: h.tanh()).T.view(-1).view(-1, 4))
+
+    assert_like_unsplit(net(forward, b=Activated(4, 4)), "b", F.cross_entropy, [batch(3)])
+
+
 def stages_run_on_gpus():
     torch.cuda.set_device(dist.get_rank())
     assert_like_unsplit(mlp(), "1", F.cross_entropy, [batch(8), batch(5)], microbatches=2, device=None)
@@ -142,6 +211,10 @@ ON_TWO = [
     batchnorm_and_skips_work_only_in_one_piece,
     a_frozen_front_and_autocast_work,
     what_two_ranks_would_both_need_is_refused,
+    a_gradient_hook_is_exact_or_refused_whichever_rank_has_it,
+    batchnorm_that_only_a_later_rank_trains_is_refused_with_micro_batches,
+    a_path_that_training_opens_needs_no_second_call,
+    a_local_function_and_a_transposed_tensor_are_no_obstacle,
 ]
 
 

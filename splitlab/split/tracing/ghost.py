@@ -23,12 +23,19 @@ running = threading.local()
 class Unforeseen(SplitlabError):
     """The model took a path that no survey has seen."""
 
-    def __init__(self, what: str) -> None:
-        super().__init__(
-            f"{what}. The model took a path that it hadn't taken when it was cut, through a branch on data, on chance "
-            "or on a Python value. Call it again with this input, and the stages take that path into account. If it "
-            "happens again, cut elsewhere."
+    _CAUSE = "The model took a path that it hadn't taken when it was cut"
+
+    @classmethod
+    def since(cls, what: str) -> "Unforeseen":
+        return cls(
+            f"{what}. {cls._CAUSE}, through a branch on data, on chance or on a Python value. Call it again with this "
+            "input, and the stages take that path into account. If it happens again, cut elsewhere."
         )
+
+    @classmethod
+    def is_behind(cls, error: object) -> bool:
+        """Whether ``error`` is one of these, or the report of one from another process."""
+        return cls._CAUSE in str(error)
 
 
 def operation_name(func: Callable[..., Any]) -> str:
@@ -57,7 +64,7 @@ class Ghost(Tensor):
             if not isinstance(tensor, Ghost):
                 return tensor
             if tensor is not asked or tensor.form is None:
-                raise Unforeseen(f"{operation} needs {tensor.label}, which this stage doesn't have")
+                raise Unforeseen.since(f"{operation} needs {tensor.label}, which this stage doesn't have")
             shape, dtype = tensor.form
             return torch.empty((), dtype=dtype, device=getattr(running, "device", None)).expand(shape)
 

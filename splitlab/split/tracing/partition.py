@@ -1,16 +1,23 @@
 """A model and its cuts, which give the stages for each input."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
+import torch
 from torch import nn
 
 from ...core.errors import SplitlabError
+from ...core.nest import tensors_in
+from ...core.streams import read_streams, write_streams
 from .chain import Chain
+from .effects import Snapshot
+from .ghost import Unforeseen
 from .guard import Guard
 from .names import cut_names
 from .plan import Cut, Plan
 from .rehearsal import updated
+from .sandbox import Saved
 from .stage import Stage, Whole
 
 
@@ -27,11 +34,11 @@ class Partition:
         self._guard = Guard(model)
         self._layout: list[int] | None = None
 
-    def stages(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[nn.Module]:
+    def stages(self, args: tuple[Any, ...], kwargs: dict[str, Any], afresh: bool = False) -> list[nn.Module]:
         """The stages for this input and the model as it stands.
 
         They are the same objects for as long as they are valid. One of them gains parameters when a path through
-        the model turns up that needs them there.
+        the model turns up that needs them there. ``afresh`` surveys the input even if it looks like earlier ones.
         """
         stages = self.current()
         if self.chain is not None:
@@ -39,8 +46,9 @@ class Partition:
         whole, guard = self.whole, self._guard
         with whole.lock:
             key, sizes = guard.situation(args, kwargs, whole.plan.assigned)
-            if not guard.covers(key, sizes) or guard.layout != self._layout:
-                self.follow(updated(whole.plan, self.model, args, kwargs, familiar=key in guard.ranges))
+            if afresh or not guard.covers(key, sizes) or guard.layout != self._layout:
+                familiar = key in guard.ranges and not afresh
+                self.follow(updated(whole.plan, self.model, args, kwargs, familiar))
                 guard.add(*guard.situation(args, kwargs, whole.plan.assigned))
                 self._layout = guard.layout
         return list(whole.stages)
@@ -68,5 +76,34 @@ class Partition:
             self._guard.add(*self._guard.situation(args, kwargs, self.whole.plan.assigned))
 
     def forget(self) -> None:
-        """Look at the next input afresh. Call it when a stage in another process has raised."""
+        """Look at the next input afresh."""
         self._guard.ranges.clear()
+
+    @contextmanager
+    def rewinding(self, kept: Any, devices: Iterable[torch.device] = ()) -> Iterator[None]:
+        """Around a pass. If it takes a new path, in any process, :class:`Unforeseen` comes out and it can run again.
+
+        The random streams, the model's attributes and the tensors in ``kept`` are then as before the pass. Bring the
+        model's weights up to date, since the path may depend on them, and ask for each input's stages ``afresh``.
+        """
+        if self.chain is not None:
+            yield
+            return
+        modules, streams = self.whole.modules.values(), read_streams(devices)
+        saved = [Saved(tensor) for tensor in tensors_in(kept) if Saved.can_hold(tensor)]
+        attributes = [(vars(module), dict(vars(module))) for module in modules]
+        snapshot = Snapshot(modules) if self.whole.plan.effects else None  # It is too slow to take for every model.
+        try:
+            yield
+        except SplitlabError as error:
+            if not Unforeseen.is_behind(error):
+                raise
+            write_streams(streams)
+            for tensor in saved:
+                tensor.restore()
+            if snapshot is not None:
+                snapshot.restore()
+            for table, before in attributes:
+                table.clear()
+                table.update(before)
+            raise Unforeseen(*error.args) from error

@@ -90,7 +90,7 @@ class Run(Recorder):
         check_unwritten(self.shared, cut.name)
         for tensor in tensors_in(output):
             if isinstance(tensor, Ghost):
-                raise Unforeseen(f"the model returns {tensor.label}, which the last stage doesn't have")
+                raise Unforeseen.since(f"the model returns {tensor.label}, which the last stage doesn't have")
         return output
 
     def _forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -124,7 +124,7 @@ class Run(Recorder):
                 del self.given[site]
                 result = self._call_open(site, func, args, kwargs)
             else:
-                result = self.unwatched(self._replay, site)
+                result = self._replay(site)
         elif name in self.plan.opened or name not in self.plan.runs:
             if (cut := self.plan.cuts[self.index]).module.startswith(f"{name}."):
                 _refuse_dropped_padding(self.modules[name], cut.name, args, kwargs)
@@ -150,7 +150,7 @@ class Run(Recorder):
         given = containers(args, kwargs)
         before, result = fingerprint(given), func(*args, **kwargs)
         if fingerprint(given) != before:
-            raise Unforeseen(f"{site!r} changes an object that it is given")
+            raise Unforeseen.since(f"{site!r} changes an object that it is given")
         self.record(site, result)
         return result
 
@@ -205,7 +205,8 @@ class Run(Recorder):
         awaited = [*self.notes["crossing"], *self.notes["forms"]] if arrives else []
         found = all(isinstance(self.ghosts.get(name), Ghost) for name in awaited)
         if self.given or not (same_draws and found):
-            raise Unforeseen(f"the code before {self.plan.cuts[self.segment].name!r} went another way in its replay")
+            cut = self.plan.cuts[self.segment]
+            raise Unforeseen.since(f"the code before {cut.name!r} went another way in its replay")
         self.earlier["segments"].append({**segment, "answers": self.answers})
         self.segment += 1
         if not arrives:

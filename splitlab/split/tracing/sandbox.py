@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -15,11 +15,23 @@ from .effects import Snapshot
 from .watcher import tensors_of
 
 
-class _Saved(NamedTuple):
-    tensor: Tensor
-    data: Tensor  # Its memory, in case it is given another.
-    values: Tensor
-    version: int
+class Saved:
+    """A tensor as it is now."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor, self.values, self.version = tensor, tensor.detach().clone(), version_of(tensor)
+        self.data = tensor.data  # Its memory, in case it is given another.
+
+    @staticmethod
+    def can_hold(tensor: Tensor) -> bool:
+        return tensor.layout is torch.strided and not tensor.is_meta and not tensor.is_nested
+
+    def restore(self) -> None:
+        # A write would fail on an expanded tensor, which forward can't have changed either.
+        if not torch.equal(self.data, self.values):
+            self.data.copy_(self.values)
+        self.tensor.data = self.data
+        set_version(self.tensor, self.version)
 
 
 class Sandbox:
@@ -33,7 +45,7 @@ class Sandbox:
             if nn.parameter.is_lazy(tensor):
                 raise SplitlabError(f"{name!r} is a lazy module with no weights yet. Call the model once, then cut it.")
         self.devices = {t.device for t in (*model.parameters(), *model.buffers(), *tensors_in(self.arguments))}
-        self._saved: dict[int, _Saved] = {}
+        self._saved: dict[int, Saved] = {}
         for buffer in model.buffers():
             self.protect(buffer)
         self.snapshot = Snapshot(self.modules.values(), self.arguments)
@@ -63,8 +75,8 @@ class Sandbox:
 
     def protect(self, tensor: Tensor) -> None:
         """Keep the values of a tensor that outlives the forward pass."""
-        if id(tensor) not in self._saved and tensor.layout is torch.strided and not tensor.is_meta:
-            self._saved[id(tensor)] = _Saved(tensor, tensor.data, tensor.detach().clone(), version_of(tensor))
+        if id(tensor) not in self._saved and Saved.can_hold(tensor):
+            self._saved[id(tensor)] = Saved(tensor)
 
     @contextmanager
     def trial(self) -> Iterator[None]:
@@ -75,9 +87,5 @@ class Sandbox:
                 yield
             finally:
                 self.snapshot.restore()
-                for tensor, data, values, version in reversed(self._saved.values()):
-                    # A write would fail on an expanded tensor, which forward can't have changed either.
-                    if not torch.equal(data, values):
-                        data.copy_(values)
-                    tensor.data = data
-                    set_version(tensor, version)
+                for saved in reversed(self._saved.values()):
+                    saved.restore()

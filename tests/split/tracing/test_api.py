@@ -88,9 +88,16 @@ def test_a_deep_copy_of_a_stage_has_weights_of_its_own():
     assert torch.equal(twin(front(x)), model(x))
 
 
+def test_stages_that_are_copied_together_keep_their_tie():
+    build, inputs, at = CASES["gpt2"]
+    front, back = copy.deepcopy(sl.stages(build(), at, inputs(2, 4)))
+    assert front.transformer.wte.weight is back.lm_head.weight
+
+
 @pytest.mark.parametrize(
     ("at", "error", "message"),
     [
+        ("0.bn1", ValueError, "Did you mean 'layer1.0.bn1'"),
         ("layer_2", ValueError, "no submodule named 'layer_2'. Did you mean 'layer2'. A cut can follow: conv1, "),
         ("", ValueError, "no submodule named ''"),
         (2, TypeError, "at must be a submodule's name or a list of names, not 2"),
@@ -128,7 +135,10 @@ def test_the_table_gives_the_bytes_that_do_cross(name):
     build, inputs, _ = CASES[name]
     model, batch = build(), inputs(2, 5)
     for cut, row in list(sl.cuts(model, batch).items())[::4]:
-        crossing = tensors_in(sl.stages(model, cut, batch)[0](**batch))
+        front, back = sl.stages(model, cut, batch)
+        crossing, early = tensors_in(front(**batch)), set(front.parameters())
+        assert row.parameters == sum(p.numel() for p in early), cut
+        assert row.tied == sum(p.nbytes for p in early & set(back.parameters())), cut
         assert (row.bytes, row.tensors) == (sum(tensor.nbytes for tensor in crossing), len(crossing)), cut
 
 

@@ -118,6 +118,14 @@ def cut_inside_contexts(self, x):
     return self.c(h.float() + first)
 
 
+def grad_mode_by_statement(self, x):
+    first, mode = self.a(x), torch.is_grad_enabled()
+    torch.set_grad_enabled(False)
+    h = self.b(first)
+    torch.set_grad_enabled(mode)
+    return self.c(h + first)
+
+
 def mid_expression(self, x):
     return self.a(x).sin() + self.b(x) * self.c(x)
 
@@ -175,6 +183,7 @@ FORWARDS = [
     data_branches,
     in_place,
     cut_inside_contexts,
+    grad_mode_by_statement,
     mid_expression,
     several_results,
     recurrent,
@@ -239,6 +248,59 @@ def test_an_unforeseen_path_is_refused_and_then_learned():
     with pytest.raises(sl.SplitlabError, match=r"add needs the result of 'a\(\)'.*Call it again"):
         chained(stages, x)
     assert_like_eager(model, stages, x)
+
+
+def test_a_block_that_starts_to_fill_a_list_after_a_warm_up_is_noticed():
+    class Expert(nn.Linear):
+        def forward(self, x, penalties):
+            if self.step > 1000:
+                penalties.append(self.weight.square().sum())
+            return super().forward(x)
+
+    def forward(self, x):
+        penalties = []
+        return self.c(self.b(self.a(x, penalties))) + sum(penalties)
+
+    model = net(forward, a=Expert(4, 4))
+    model.a.step = 1000
+    stages = sl.stages(model, "b", rows())
+    model.a.step += 1
+    with pytest.raises(sl.SplitlabError, match=r"changes an object that it is given.*Call it again"):
+        chained(stages, rows())
+    assert_like_eager(model, stages, rows())
+
+
+def test_a_rare_write_through_a_view_of_a_buffer_is_refused():
+    def forward(self, x):
+        row, out = self.memory[0], self.b(x)
+        if x.sum() > 100:
+            row += 1
+        return self.c(out) + row
+
+    model = net(forward, memory=nn.Buffer(torch.zeros(2, 4)))
+    stages = sl.stages(model, "b", rows())
+    assert_like_eager(model, stages, rows())
+    with pytest.raises(sl.SplitlabError, match="shares its memory"):
+        chained(stages, rows() + 100)
+
+
+def test_a_pass_that_takes_a_new_path_can_be_rewound_and_run_again():
+    def forward(self, x):
+        h = self.a(F.dropout(x.mul_(2)))
+        out = self.c(self.b(h))
+        self.sizes.append(len(x))
+        return out + h if out.abs().max() > 50 else out
+
+    model, x = net(forward, sizes=[]), rows() * 1e4
+    twin, partition = copy.deepcopy(model), Partition(model, "b")
+    stages = partition.stages((rows(),), {})
+    seed(0)
+    expected = twin(x.clone())
+    seed(0)
+    with pytest.raises(sl.SplitlabError, match="took a path"), partition.rewinding(x):
+        chained(stages, x)
+    assert torch.equal(chained(partition.stages((x,), {}, afresh=True), x), expected)
+    assert model.sizes == twin.sizes
 
 
 def test_sizes_between_those_seen_and_drifting_numbers_cost_no_extra_pass():
