@@ -71,6 +71,8 @@ def check_gradients(
         subject = Subject(fn, args, kwargs, wide=True)
         if not subject.leaves:
             raise ValueError("there is nothing to check. Pass a floating-point input, or a module with parameters.")
+        if meta := [name for name, leaf in subject.leaves.items() if leaf.is_meta]:
+            raise ValueError(f"{meta[0]} is on the meta device, so it has no values to vary. Use a real device.")
         try:
             with subject:
                 search = Search(subject, eps, atol, rtol)

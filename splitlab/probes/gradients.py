@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
+import torch
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
@@ -53,10 +54,11 @@ class Row:
             why = "batched, so it can't be read" if self.grad is None else "with a shape but no values"
             return Stats(self.kind, self.shape, note=f"arrived {why}")
         values, nan, inf = entries(self.grad), 0, 0
-        low, high, mean, norm = _summary(values)
+        zeros = self.grad.numel() - values.numel()
+        low, high, mean, norm = _summary(values, zeros)
         if not math.isfinite(high - low):
             nan, inf = int(values.isnan().sum()), int(values.isinf().sum())
-            low, high, mean, norm = _summary(values[values.isfinite()])
+            low, high, mean, norm = _summary(values[values.isfinite()], zeros)
         faults = [f"{count} {what}" for count, what in ((nan, "NaN"), (inf, "inf")) if count]
         note = ", ".join(faults) or ("all zero" if low == high == 0 else "")
         return Stats(self.kind, self.shape, low, high, mean, norm, nan, inf, note)
@@ -71,8 +73,12 @@ def is_continuous(tensor: Tensor) -> bool:
 
 
 def entries(grad: Tensor) -> Tensor:
-    """A gradient as one row of real numbers: magnitudes, if it is complex."""
-    flat = grad.values().flatten() if grad.is_nested else grad.to_dense().flatten()
+    """A gradient as one row of real numbers: magnitudes, if it is complex. A sparse one's zeros are left out."""
+    if grad.is_nested:
+        grad = grad.values()
+    elif grad.layout != torch.strided:
+        grad = grad.to_dense() if grad.is_mkldnn else grad.to_sparse().coalesce().values()
+    flat = grad.flatten()
     return flat.abs() if flat.is_complex() else flat
 
 
@@ -81,15 +87,15 @@ def all_finite(grad: Tensor) -> bool:
     return math.isfinite(values.sum()) or bool(values.isfinite().all())  # The sum is quicker, but can overflow.
 
 
-def _summary(values: Tensor) -> tuple[float, float, float, float]:
-    """Min, max, mean and norm."""
-    if not (count := values.numel()):
+def _summary(values: Tensor, zeros: int) -> tuple[float, float, float, float]:
+    """The min, max, mean and norm of ``values`` and that many ``zeros``."""
+    if not (count := values.numel() + zeros):
         return math.nan, math.nan, math.nan, math.nan
-    values = values.cpu()
+    values = torch.cat([values, values.new_zeros(1)]).cpu() if zeros else values.cpu()
     low, high = values.aminmax()
     total = squares = 0.0
     # In float32, the squares of a vanishing or exploding gradient are 0 or inf. A chunk in float64 fits the cache.
-    for start in range(0, count, _CHUNK):
+    for start in range(0, values.numel(), _CHUNK):
         chunk = values[start : start + _CHUNK].double()
         total += chunk.sum().item()
         squares += chunk.dot(chunk).item()

@@ -155,8 +155,12 @@ class Watch(Gradients):
         if grad is None or not has_values(grad):
             row.grad = grad
         else:
+            grad = grad.float() if grad.itemsize == 1 else grad  # float8 has no arithmetic.
             # Gradients add up as they do in .grad, and zero_grad starts a leaf's afresh.
-            row.grad = grad.clone() if row.grad is None or (leaf and _cleared(leaf())) else grad + row.grad
+            if row.grad is None or (leaf and _cleared(leaf())):
+                row.grad = grad.clone()
+            else:  # A dense tensor must come first in a sum.
+                row.grad = row.grad + grad if row.grad.layout == torch.strided else grad + row.grad
             if self.first_nonfinite is None and not all_finite(grad):
                 self.first_nonfinite = row.name
         if self._live:

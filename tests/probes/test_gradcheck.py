@@ -173,6 +173,7 @@ def test_it_leaves_the_module_the_input_and_the_random_stream_alone():
         ((torch.neg, torch.ones(2).long()), {}, ValueError, "nothing to check"),
         ((torch.argmax, torch.ones(2)), {}, TypeError, "torch.int64"),
         ((torch.neg, torch.ones(2)), {"eps": 0}, ValueError, "eps must be above 0"),
+        ((torch.neg, torch.ones(2, device="meta")), {}, ValueError, "input is on the meta device"),
         ((nn.LazyLinear(2), torch.ones(2)), {}, ValueError, "Run the module once"),
     ],
 )

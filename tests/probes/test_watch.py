@@ -266,3 +266,27 @@ def test_the_figures_of_a_large_gradient_are_those_of_float64():
         w.backward(grad)
     exact = [float(figure(grad.double())) for figure in (torch.min, torch.max, torch.mean, torch.norm)]
     assert seen.stats["w"][2:6] == pytest.approx(exact, rel=1e-10)
+
+
+def test_a_sparse_gradient_too_large_to_be_dense():
+    size = 1_000_000
+    edges = torch.sparse_coo_tensor([[0, 5], [1, 7]], [1.0, 2.0], (size, size), check_invariants=True).requires_grad_()
+    with sl.watch(edges=edges) as seen:
+        (3 * edges.coalesce().values()).sum().backward()
+    assert seen.stats["edges"][2:6] == pytest.approx((0, 3, 6 / size**2, 18**0.5), abs=0)
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_sparse_and_dense_gradients_add_up_in_either_order(order):
+    table = nn.Embedding(4, 2, sparse=True)
+    with sl.watch(table) as seen:
+        for loss in (table.weight.sum(), table(torch.tensor([1])).sum())[::order]:
+            loss.backward()
+    assert torch.equal(seen["weight"], table.weight.grad)
+
+
+def test_a_float8_gradient():
+    h = torch.ones(4, requires_grad=True).to(torch.float8_e4m3fn)
+    with sl.watch(h=h) as seen:
+        h.float().sum().backward()
+    assert seen.stats["h"].norm == 2
