@@ -133,7 +133,7 @@ def main():
     big("RNN", *rnn(12_000))
     big("RNN, fold=False", *rnn(12_000), fold=False)
     big("tangle", *tangle(12_000))
-    growth("SVG, nodes of an RNN", to_svg(rnn), 12_000, rounds=1)
+    growth("SVG, nodes of an RNN", to_svg(rnn), 12_000, rounds=3)
     growth("SVG, nodes of an RNN, fold=False", to_svg(rnn, fold=False), 1_200, rounds=3)
     growth("SVG, layers", to_svg(stack), 200, rounds=3)
     growth("SVG, outputs", to_svg(fan), 500, rounds=3)

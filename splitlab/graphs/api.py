@@ -1,12 +1,10 @@
 """``graph`` and ``print_graph``."""
 
-import contextlib
-import gc
 import os
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from ..core.collector import collector_paused
 from .data import Node, Output, Snapshot, bytes_of
 from .dot import to_dot
 from .names import Model
@@ -18,18 +16,6 @@ from .view import View, build_view
 
 # About two screens of each, counted in the picture's lines: text needs no room for arrows.
 _PICTURE_LINES, _TEXT_LINES = 112, 200
-
-
-@contextlib.contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Making many small tuples sets off sweeps of the whole heap, which find nothing and double the time."""
-    running = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if running:
-            gc.enable()
 
 
 class Graph:
@@ -61,11 +47,11 @@ class Graph:
         """The boxes and arrows to show, folded to about ``lines`` lines."""
         return build_view(self._snapshot, self._depth, lines if self._fold else None)
 
-    @_collector_paused()
+    @collector_paused()
     def to_svg(self) -> str:
         return to_svg(self.view())
 
-    @_collector_paused()
+    @collector_paused()
     def to_dot(self) -> str:
         return to_dot(self.view())
 
@@ -79,7 +65,7 @@ class Graph:
             )
         file.write_text(writers[file.suffix.lower()](), encoding="utf-8")
 
-    @_collector_paused()
+    @collector_paused()
     def __str__(self) -> str:
         return to_text(self.view(_TEXT_LINES))
 
@@ -115,7 +101,7 @@ def graph(outputs: Any, model: Model = None, *, depth: int | None = None, fold: 
             )
         if not fold:
             raise ValueError(f"depth={depth} folds the graph, and fold=False forbids that. Pass one of them.")
-    with _collector_paused():
+    with collector_paused():
         return Graph(take_snapshot(outputs, model), depth, fold)
 
 

@@ -26,10 +26,14 @@ def _leaves_at_each_use(view: View) -> View:
     busy = {leaf for leaf, count in uses.items() if count > _MOST_USES}
     if not busy or len(view.boxes) + sum(uses[leaf] for leaf in busy) > MOST_LAYERED:
         return view
+    needs: dict[int, list[int]] = {}
+    for source, target, _ in view.edges:
+        if source in busy:
+            needs.setdefault(target, []).append(source)
     boxes: list[Box] = []
     edges, moved = [], {}
     for number, box in enumerate(view.boxes):
-        copies = [edge.source for edge in view.edges if edge.target == number and edge.source in busy]
+        copies = needs.get(number, [])
         edges += [Edge(len(boxes) + offset, len(boxes) + len(copies)) for offset in range(len(copies))]
         boxes += [view.boxes[leaf]._replace(frame=box.frame) for leaf in copies]
         if number not in busy:

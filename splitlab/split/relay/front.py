@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...core.collector import collector_paused
 from ...core.contents import checksum
 from ...core.errors import SplitlabError
 from ...core.nest import distinct_tensors, map_tensors
@@ -58,6 +59,7 @@ class Front(Side):
         self._recording.run(functools.partial(super().forward, key, args, kwargs), **self._origin["settings"])
         return None
 
+    @collector_paused()
     def report(self, key: int) -> dict[str, Any]:
         """What the twin needs if it has this graph. The graph is freed."""
         loss, boundary, outline = self.take_graph(key, self._recording)

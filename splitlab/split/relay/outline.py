@@ -37,7 +37,7 @@ class Outline:
         self.numbers: list[Tensor] = []
         self.contexts: list[dict[str, Any]] = []
         self.notes: list[dict[str, Any]] = []
-        """``contexts``, with three numbers for a tensor: its place in ``kept``, ``requires_grad``, which parameter it is."""
+        """``contexts``, with each tensor as its place in ``kept``, its ``requires_grad``, and which weight it is."""
         self.strangers: list[Tensor] = []
         """Leaves that are neither parameters nor inputs."""
         self.obstacle: str | None = "forward registers a hook" if recording.hooked else None

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ...core.autocast import without_autocast
+from ...core.collector import collector_paused
 from ...core.errors import SplitlabError
 from ...core.internals.modules import gradient_hooks
 from ...core.internals.precision import dtypes_of
@@ -123,6 +124,7 @@ class Twin(Side, HostedStage):
     def stock(self, pieces: list[Tensor]) -> None:
         self._pieces += pieces
 
+    @collector_paused()
     def fill(self, key: str, plan: str, numbers: list[Any], notes: list[dict[str, Any]]) -> None:
         """Put the first device's values into the graph under ``key``."""
         self.cache.move_to_end(key)
