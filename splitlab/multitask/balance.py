@@ -2,7 +2,7 @@
 
 import math
 import numbers
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -35,8 +35,13 @@ class Balance:
     def updates(self) -> int:
         return self.history.records[-1].step + 1 if self.history.records else 0
 
-    def keyed(self, values: Sequence[Any]) -> Any:
-        return keyed(dict(zip(self.tasks, values, strict=True)), self.as_list)
+    @property
+    def weights(self) -> dict[Name, float]:
+        return {name: task.weight for name, task in self.tasks.items()}
+
+    def keyed(self, values: Mapping[Name, Any], missing: Any = None) -> Any:
+        """An entry for every task, in a list or a dict as the losses came."""
+        return keyed({name: values.get(name, missing) for name in self.tasks}, self.as_list)
 
     def check_names(self, given: Mapping[Name, Any], as_list: bool) -> None:
         if as_list and list(given) != list(self.tasks):
@@ -52,26 +57,26 @@ class Balance:
                     "no labels yet, or in GradNorm(weights=...)."
                 )
 
-    def update(self, losses: Sequence[float | None], norms: Sequence[float], alpha: float, lr: float) -> list[Name]:
+    def update(self, losses: dict[Name, float], norms: Mapping[Name, float], alpha: float, lr: float) -> list[Name]:
         """Move the weights of the tasks that have a loss. If some aren't finite, move none and return their names."""
-        names, states = list(self.tasks), list(self.tasks.values())
-        active = {task: loss for task, loss in enumerate(losses) if loss is not None}
-        broken = [names[task] for task, loss in active.items() if not (abs(loss) < _HUGE and norms[task] < _HUGE)]
-        if broken or not active:
+        broken = [name for name, loss in losses.items() if not (abs(loss) < _HUGE and norms[name] < _HUGE)]
+        if broken or not losses:
             return broken
-        seen = [norms[task] for task in active]
-        after, rates = rule.update([states[task] for task in active], list(active.values()), seen, alpha, lr)
-        self.tasks.update(zip((names[task] for task in active), after, strict=True))
-        columns = (dict(zip(active, column, strict=True)) for column in (active.values(), seen, rates))
-        rows = ([column.get(task, math.nan) for task in range(len(names))] for column in columns)
-        self.history.add(Record(self.updates, [state.weight for state in states], *rows))
+        states, seen = [self.tasks[name] for name in losses], {name: norms[name] for name in losses}
+        after, rates = rule.update(states, list(losses.values()), list(seen.values()), alpha, lr)
+        rows = self.weights, losses, seen, dict(zip(losses, rates, strict=True))
+        self.history.add(Record(self.updates, *[self.keyed(row, math.nan) for row in rows]))
+        self.tasks.update(zip(losses, after, strict=True))
         return []
 
     def state(self) -> dict[str, Any]:
+        history = [
+            [step, *([row[name] for name in self.tasks] for row in rows)] for step, *rows in self.history.records
+        ]
         return {
             "tasks": {name: task._asdict() for name, task in self.tasks.items()},
             "as_list": self.as_list,
-            "history": [[step, *map(list, rows)] for step, *rows in self.history.records],
+            "history": history,
             "stride": self.history.stride,
         }
 
@@ -80,7 +85,11 @@ class Balance:
         tasks = {name: rule.TaskState(**task) for name, task in state["tasks"].items()}
         for name, task in tasks.items():
             checked_number(f"the stored weight of task {name!r}", task.weight)
-        return cls(tasks, state["as_list"], History([Record(*row) for row in state["history"]], state["stride"]))
+        records = [
+            Record(step, *(keyed(dict(zip(tasks, row, strict=True)), state["as_list"]) for row in rows))
+            for step, *rows in state["history"]
+        ]
+        return cls(tasks, state["as_list"], History(records, state["stride"]))
 
 
 def checked_number(what: str, value: Any, most: float | None = None) -> float:

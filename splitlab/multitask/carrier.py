@@ -18,10 +18,11 @@ from ..core.errors import SplitlabError
 from ..core.internals.replay import Grads, Recomputation, hook_first, running_pass
 from .ledger import Ledger, tensor_hooks_explain, through_hooks
 from .routes import SHARED, Edge, Routes, edge_of
-from .shares import Share, dense, passage, put
+from .shares import Passage, Share, dense, passage, put
 from .tally import Tally
+from .tasks import Name
 
-Shares = dict[int, dict[int, Share]]  # By task, then by the node's output number.
+Shares = dict[Name, dict[int, Share]]  # By task, then by the node's output number.
 
 _NODE_HOOK = (
     "a hook on a module or a node changes the gradient at {}, between the heads and `shared`, and can't be run once a "
@@ -40,18 +41,18 @@ _INNER_PASS = (
 class Carrier:
     """Carries shares from ``roots``, each a node and its owner, to ``ends``: leaves, each with its receiver."""
 
-    def __init__(self, roots: Sequence[tuple[Node, int]], ends: dict[Node, Callable[[Shares], None]]) -> None:
+    def __init__(self, roots: Sequence[tuple[Node, Name]], ends: dict[Node, Callable[[Shares], None]]) -> None:
         self.routes = Routes(roots, ends)
         self.ends = ends
         self.ledger = Ledger()
-        self._inbox: dict[Node, Shares] = defaultdict(lambda: defaultdict(dict))
+        self._inbox: dict[Node, Shares] = defaultdict(partial(defaultdict, dict))
         self._pass: int | None = None
         self._inner_passes = 0
         self._inputs: set[Node] = set()  # The leaves that stand for a checkpoint's inputs.
         self._refusals: list[str] = []
 
     @classmethod
-    def tallying(cls, parameters: Sequence[Tensor], tally: Tally, roots: Sequence[tuple[Node, int]]) -> "Carrier":
+    def tallying(cls, parameters: Sequence[Tensor], tally: Tally, roots: Sequence[tuple[Node, Name]]) -> "Carrier":
         """A carrier that hands what reaches ``parameters`` to ``tally``."""
 
         def receive(parameter: int, shares: Shares) -> None:
@@ -64,11 +65,11 @@ class Carrier:
         once = not carrier.routes.reentrant  # Each inner pass may bring a parameter more.
         return carrier
 
-    def deliver(self, edge: Edge, task: int, share: Share) -> None:
-        if self.routes.owners.get(edge[0]) == SHARED:
+    def deliver(self, edge: Edge, task: Name, share: Share) -> None:
+        if self.routes.owners.get(edge[0]) is SHARED:
             put(self._inbox[edge[0]][task], edge[1], share)
 
-    def carry(self, node: Node) -> None:
+    def carry(self, node: Node, backward: Passage | None = None) -> None:
         """Move the shares that wait at ``node`` one step on."""
         if not (shares := self._inbox.pop(node, None)):
             return
@@ -76,7 +77,7 @@ class Carrier:
             self.ends[node](shares)
             return
         onward = self.routes.edges[node]
-        backward = passage(node, onward)
+        backward = backward or passage(node, onward)
         for task in list(shares):
             for position, share in backward(shares.pop(task)).items():
                 source, number = onward[position]
@@ -89,12 +90,13 @@ class Carrier:
         handles: list[Any] = []
         with contextlib.ExitStack() as stack:
             stack.callback(lambda: [handle.remove() for handle in handles])
-            for node, owner in owners.items():
-                if owner == SHARED:
+            for node, onward in self.routes.edges.items():
+                if (owner := owners[node]) is SHARED:
                     handles.append(node.register_prehook(partial(self._before, node)))
-                if edges := [item for item in self.routes.edges[node].items() if owners[item[1][0]] == SHARED]:
-                    hook = partial(self._after, owner, edges)
-                    handles.append(hook_first(node, hook) if owner == SHARED else node.register_hook(hook))
+                    if onward:
+                        handles.append(hook_first(node, partial(self._after, owner, onward)))
+                elif meeting := {at: edge for at, edge in onward.items() if owners[edge[0]] is SHARED}:
+                    handles.append(node.register_hook(partial(self._after, owner, meeting)))
             for node in self.routes.reentrant:
                 handles += self._follow_inside(node, stack.enter_context(contextlib.ExitStack()), mute)
             if mute:
@@ -113,12 +115,12 @@ class Carrier:
             self._pass = running_pass()
         return self._pass == running_pass()
 
-    def _after(self, owner: int, edges: list[tuple[int, Edge]], results: Grads, _: Grads) -> None:
+    def _after(self, owner: Name, edges: dict[int, Edge], results: Grads, _: Grads) -> None:
         if self._ours():
-            for position, edge in edges:
+            for position, edge in edges.items():
                 if (grad := results[position]) is not None:
                     self.ledger.note(edge, grad)
-                    if owner != SHARED:
+                    if owner is not SHARED:
                         put(self._inbox[edge[0]][owner], edge[1], grad)
 
     def _before(self, node: Node, grads: Grads) -> None:

@@ -15,7 +15,7 @@ from ..core.text import listing
 from .balance import Balance, checked_number, positive_by_name
 from .heads import Head, backward_by_head
 from .history import Record
-from .norms import backward_once
+from .once import backward_once
 from .tally import Tally
 from .tasks import Losses, Name, Shared, by_name, checked_loss, is_list, tensors_of, trainable
 from .window import Window, names_on_all_ranks, ranks
@@ -74,12 +74,11 @@ class GradNorm:
         all but the last micro-batch. With a ``GradScaler``, pass it here and leave the losses unscaled.
         """
         balance, given = self._match(losses, "losses")
-        checked = [self._checked(name, loss) for name, loss in given.items()]
-        weights = [task.weight for task in balance.tasks.values()]
-        scalars = self._step(balance, partial(backward_once, list(given), checked), update, scaler)
-        terms = [(weight, loss) for weight, loss in zip(weights, scalars, strict=True) if loss is not None]
-        total = sum(weight * loss.item() for weight, loss in terms)
-        return terms[0][1].new_tensor(total) if terms else torch.zeros(())
+        present = {name: loss for name, value in given.items() if (loss := self._checked(name, value)) is not None}
+        weights = balance.weights
+        self._step(balance, partial(backward_once, present), update, scaler)
+        total = sum([weights[name] * loss.item() for name, loss in present.items()])
+        return next(iter(present.values())).new_tensor(total) if present else torch.zeros(())
 
     def backward_heads(
         self,
@@ -96,7 +95,7 @@ class GradNorm:
         """
         balance, given = self._match(heads, "heads")
         for name, head in given.items():
-            if head is not None and not callable(head):
+            if not callable(head):
                 raise TypeError(
                     f"the head of task {name!r} is a {type(head).__name__}. Pass a callable from the features to the "
                     "loss, or pass finished losses to GradNorm.backward."
@@ -105,37 +104,35 @@ class GradNorm:
         def run(name: Name, features: Any) -> Tensor | None:
             return self._checked(name, given[name](features))
 
-        calls = [None if head is None else partial(run, name) for name, head in given.items()]
-        return balance.keyed(
-            self._step(balance, partial(backward_by_head, list(given), features, calls), update, scaler)
-        )
+        calls = {name: partial(run, name) for name in given}
+        return balance.keyed(self._step(balance, partial(backward_by_head, features, calls), update, scaler))
 
-    def _step(self, balance: Balance, backward: Callable[..., Any], update: bool, scaler: Any) -> Sequence[Any]:
+    def _step(self, balance: Balance, backward: Callable[..., Any], update: bool, scaler: Any) -> dict[Name, Tensor]:
         """Run ``backward``, and only if that goes well change anything here."""
         shared, group = trainable(tensors_of(self._shared)), ranks(self.group)
         if not (scaler is None or hasattr(scaler, "scale")):
             raise TypeError(f"scaler is {scaler!r:.60}. Pass a torch.amp.GradScaler, or None.")
         scale = 1.0 if scaler is None else scaler.scale(torch.ones((), device=shared[0].device)).item()
-        factors = [task.weight * scale for task in balance.tasks.values()]
+        factors = {name: task.weight * scale for name, task in balance.tasks.items()}
         tally = Tally(keep=not update or self._window is not None or group is not None)
         losses = backward(factors, shared, tally)
         self._balance = balance
 
         # A loss of exactly zero is what a mask with no labels gives, and no rate can be measured against it.
-        values = [None if loss is None else loss.item() or None for loss in losses]
+        values = {name: value for name, loss in losses.items() if (value := loss.item())}
         with torch.no_grad(), without_autocast():
             if tally.keep:
                 self._window = self._window or Window()
                 self._window.add(values, factors, tally, shared)
                 if not update:
                     return losses
-                (values, norms), self._window = self._window.close(len(values), group), None
+                (values, norms), self._window = self._window.close(list(factors), group), None
             else:
-                norms = [norm / factor for norm, factor in zip(tally.norms(len(values)), factors, strict=True)]
+                norms = {name: norm / factors[name] for name, norm in tally.norms().items()}
         if broken := balance.update(values, norms, self.alpha, self.lr):
             self.skipped += 1
             # A GradScaler lets gradients overflow on purpose, now and then.
-            if scale == 1 or not all(math.isfinite(value) for value in values if value):
+            if scale == 1 or not all(map(math.isfinite, values.values())):
                 warnings.warn(
                     f"the loss or gradient of task {listing(map(repr, broken))} isn't finite, so GradNorm's weights "
                     "stay as they are. For a task with no labels in this batch, pass None.",
@@ -145,14 +142,14 @@ class GradNorm:
         return losses
 
     def _match(self, values: Any, what: str) -> tuple[Balance, dict[Name, Any]]:
-        """The balance, new on the first call, and ``values`` in its order."""
+        """The balance, new on the first call, and those of ``values`` that aren't None, in its order."""
         given, balance = by_name(values, what), self._balance
         if not balance.tasks:
             group = ranks(self.group)
             names = list(given) if group is None else names_on_all_ranks(list(given), group)
             balance = Balance.starting(dict.fromkeys(names, 1.0), self._first_losses, is_list(values))
         balance.check_names(given, is_list(values))
-        return balance, {name: given.get(name) for name in balance.tasks}
+        return balance, {name: given[name] for name in balance.tasks if given.get(name) is not None}
 
     def _checked(self, name: Name, loss: Any) -> Tensor | None:
         loss = checked_loss(name, loss)
@@ -166,12 +163,12 @@ class GradNorm:
     @property
     def weights(self) -> Any:
         """The weights of the next backward pass, as floats keyed like the losses. They sum to the number of tasks."""
-        return self._balance.keyed([task.weight for task in self._balance.tasks.values()])
+        return self._balance.keyed(self._balance.weights)
 
     @property
     def history(self) -> list[Record]:
         """At most 1,000 evenly spaced updates, the latest last. All fields but ``step`` are keyed like the losses."""
-        return [Record(record.step, *map(self._balance.keyed, record[1:])) for record in self._balance.history.records]
+        return list(self._balance.history.records)
 
     def plot(self) -> "Plot":
         """The weights, the weighted gradient norms and the training rates so far."""
@@ -203,5 +200,5 @@ class GradNorm:
         self.alpha, self.lr, self.skipped, self._first_losses = rest
 
     def __repr__(self) -> str:
-        weights = self._balance.keyed([float(f"{task.weight:.4g}") for task in self._balance.tasks.values()])
+        weights = self._balance.keyed({name: float(f"{value:.4g}") for name, value in self._balance.weights.items()})
         return f"GradNorm(alpha={self.alpha:g}, updates={self._balance.updates}, weights={weights})"

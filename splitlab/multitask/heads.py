@@ -1,7 +1,8 @@
 """Backward through one head at a time, from a cut at the shared features."""
 
-import functools
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,9 +16,9 @@ from ..core.internals.modules import gradient_hooks
 from ..core.internals.replay import Grads, checkpoint_holders
 from ..core.walk import walk
 from .carrier import Carrier
-from .norms import check_reached, seed_for
+from .once import check_reached, seed_for
 from .routes import SHARED, edge_of
-from .shares import Share, dense, put
+from .shares import added, passage
 from .tally import Tally
 from .tasks import Name
 
@@ -25,69 +26,65 @@ Head = Callable[[Any], Tensor | None]
 
 
 def backward_by_head(
-    names: Sequence[Name],
-    features: Any,
-    heads: Sequence[Head | None],
-    factors: Sequence[float],
-    parameters: list[Tensor],
-    tally: Tally,
-) -> list[Tensor | None]:
+    features: Any, heads: Mapping[Name, Head], factors: Mapping[Name, float], parameters: list[Tensor], tally: Tally
+) -> dict[Name, Tensor]:
     """Like ``backward_once``, for losses that ``heads`` compute from ``features``. Returns them, detached."""
     if not (sources := grad_sources(features)):
         raise ValueError("nothing in `features` requires a gradient. Pass the trunk's output, not detached.")
     edges = [edge_of(source) for source in sources]
     carrier = Carrier.tallying(parameters, tally, [(node, SHARED) for node, _ in edges])
-    routes, trunk = carrier.routes, set(carrier.routes.nodes)
-    hooked = any(hooks[0] for hooks in map(gradient_hooks, parameters) if hooks)
-    # With these, the shares wait for the trunk's backward, where checkpoints recompute and hooks show themselves.
-    at_once = not (hooked or routes.reentrant or any(map(checkpoint_holders, routes.owners)))
+    trunk, early = set(carrier.routes.nodes), _early_passages(carrier, parameters)
+    losses: dict[Name, Tensor] = {}
+    totals: dict[int, Tensor] = {}  # By source.
 
-    totals: dict[int, Share] = {}
-
-    def run(task: int, head: Head) -> Tensor | None:
+    def run_head(task: Name) -> None:
         """A function of its own, so that nothing of this head outlives it."""
         cut = Boundary(features)
-        if (loss := head(cut.value)) is None:
-            return None
-        _check_apart(names[task], loss, trunk)
-        with without_autocast(), torch.no_grad():
-            _backward_head(loss, factors[task], list(carrier.ends), tally, task)
-            for index, grad in enumerate(cut.take_grads()):
-                if grad is not None:
-                    carrier.deliver(edges[index], task, grad)
-                    put(totals, index, grad)
-        return loss.detach()
+        if (loss := heads[task](cut.value)) is None:
+            return
+        _check_apart(task, loss, trunk)
+        losses[task] = loss.detach()
+        with without_autocast():
+            loss.backward(seed_for(loss, factors[task]))
+        for index, grad in enumerate(cut.take_grads()):
+            if grad is not None:
+                carrier.deliver(edges[index], task, grad)
+                totals[index] = added(totals[index], grad) if index in totals else grad
 
-    losses = []
-    for task, head in enumerate(heads):
-        losses.append(None if head is None else run(task, head))
-        if at_once:
-            with without_autocast(), torch.no_grad():
-                for node in routes.owners:
-                    carrier.carry(node)
-
-    for index, total in totals.items():
-        carrier.ledger.note(edges[index], dense(total))
-    with without_autocast(), carrier.following():
-        continue_backward([sources[index] for index in totals], [dense(total) for total in totals.values()])
-    carrier.check()
-    check_reached(names, [task for task, loss in enumerate(losses) if loss is not None], tally)
-    return losses
-
-
-def _backward_head(loss: Tensor, factor: float, ends: list[Node], tally: Tally, task: int) -> None:
-    """A head may use a shared parameter itself, as a tied output layer does."""
-
-    def note(parameter: int, grads: Grads) -> None:
+    def note_direct_use(parameter: int, grads: Grads) -> None:
+        """A head may use a shared parameter itself, as a tied output layer does."""
         if grads[0] is not None:
             tally.add(parameter, task, grads[0])
 
-    handles = [end.register_prehook(functools.partial(note, index)) for index, end in enumerate(ends)]
-    try:
-        loss.backward(seed_for(loss, factor))
-    finally:
-        for handle in handles:
-            handle.remove()
+    with contextlib.ExitStack() as hooks:
+        for index, end in enumerate(carrier.ends):
+            hooks.enter_context(end.register_prehook(partial(note_direct_use, index)))
+        for task in heads:
+            run_head(task)
+            with without_autocast(), torch.no_grad():
+                for node in early:
+                    carrier.carry(node, early[node])
+    early.clear()  # They hold tensors that the trunk's backward should free as it goes.
+
+    for index, total in totals.items():
+        carrier.ledger.note(edges[index], total)
+    with without_autocast(), carrier.following():
+        continue_backward([sources[index] for index in totals], list(totals.values()))
+    carrier.check()
+    check_reached(losses, tally)
+    return losses
+
+
+def _early_passages(carrier: Carrier, parameters: list[Tensor]) -> dict[Node, Any]:
+    """The way to ``parameters``, for a head's share to take at once.
+
+    With a checkpoint or a hook there is none: the shares wait for the trunk's backward, where those show themselves.
+    """
+    routes = carrier.routes
+    hooked = any(hooks[0] for hooks in map(gradient_hooks, parameters) if hooks)
+    if hooked or routes.reentrant or any(map(checkpoint_holders, routes.owners)):
+        return {}
+    return {node: None if node in carrier.ends else passage(node, routes.edges[node]) for node in routes.owners}
 
 
 def _check_apart(name: Name, loss: Tensor, trunk: set[Node]) -> None:

@@ -1,7 +1,6 @@
 """What GradNorm did, in bounded memory."""
 
 import math
-import operator
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -15,7 +14,7 @@ _NAMED = len(CYCLE)  # With more tasks than colours, a legend misleads.
 
 
 class Record(NamedTuple):
-    """One update: the weights that it started from and what it saw, by task. NaN stands for a task that sat out."""
+    """One update: the weights that it started from and what it saw, keyed like the losses, or else NaN."""
 
     step: int
     weights: Any
@@ -39,22 +38,22 @@ class History:
             del self.records[1::2]
         self.records.append(record)
 
-    def plot(self, names: Sequence[object]) -> "Plot":
+    def plot(self, names: Sequence[Any]) -> "Plot":
         from ..core.style import figure, plain
 
         plot, axes = figure(1, 3, size=(10, 3), sharex=True)
         steps = [record.step for record in self.records]
-        panels = {
+        panels: dict[str, list[Any]] = {
             "Weight": [record.weights for record in self.records],
-            "Weight × gradient norm": [list(map(operator.mul, r.weights, r.norms)) for r in self.records],
+            "Weight × gradient norm": [{n: r.weights[n] * r.norms[n] for n in names} for r in self.records],
             "Training rate (higher is slower)": [record.rates for record in self.records],
         }
         for ax, (title, rows) in zip(axes, panels.items(), strict=True):
-            for task in range(len(names)):
+            for task in names:
                 points = [(step, row[task]) for step, row in zip(steps, rows, strict=True) if math.isfinite(row[task])]
                 x, y = [step for step, _ in points], [value for _, value in points]
                 ax.plot(x, y, linewidth=1.2, marker="o" if len(points) == 1 else "")
-            seen = [value for row in rows for value in row if value > 0]
+            seen = [row[task] for row in rows for task in names if row[task] > 0]
             if seen and max(seen) > 20 * min(seen):
                 ax.set_yscale("log")
             ax.set_title(title, fontsize=10)

@@ -1,7 +1,5 @@
 """Noticing that a user's hook changed a gradient. A node doesn't list its tensors' hooks, so compare the values."""
 
-from collections import defaultdict
-
 import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
@@ -15,23 +13,23 @@ class Ledger:
     """What has been sent along each edge, to compare with what arrives."""
 
     def __init__(self) -> None:
-        self._sent: dict[Edge, list[tuple[Tensor, int]]] = defaultdict(list)
+        self._sent: dict[Edge, tuple[Tensor, int | None]] = {}  # One gradient and its version, or our own sum of more.
 
     def note(self, edge: Edge, grad: Tensor) -> None:
-        self._sent[edge].append((grad, version_of(grad)))
+        if edge not in self._sent:
+            self._sent[edge] = grad, version_of(grad)
+            return
+        # In autograd's order, so that the sum has the same bits.
+        total, version = self._sent[edge]
+        self._sent[edge] = total.add_(grad) if version is None and not total.is_sparse else added(total, grad), None
 
     def sum_if_changed(self, edge: Edge, arrived: Tensor) -> Tensor | None:
         """The sum of what was sent along ``edge``, if something else has ``arrived``."""
-        if not (sent := self._sent.pop(edge, None)):
+        if edge not in self._sent:
             return None
-        total, version = sent[0]
-        if version_of(total) != version:
+        total, version = self._sent.pop(edge)
+        if version is not None and version_of(total) != version:
             return total
-        if len(sent) > 1:
-            # In autograd's order, so that the sum has the same bits.
-            total = added(total, sent[1][0])
-            for grad, _ in sent[2:]:
-                total = added(total, grad) if total.is_sparse else total.add_(grad)
         return None if total is arrived or _same(total, arrived) else total
 
 

@@ -1,6 +1,7 @@
 """Which nodes of a graph lie between the losses and the shared parameters, and whose they are."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Hashable, Sequence
+from typing import Any
 
 from torch import Tensor
 from torch.autograd.graph import Node, get_gradient_edge
@@ -9,7 +10,7 @@ from ..core.internals.replay import reentrant_checkpoints
 from ..core.walk import walk
 
 Edge = tuple[Node, int]
-SHARED = -1
+SHARED = object()  # The owner of a node that serves several tasks.
 
 
 def edge_of(tensor: Tensor) -> Edge:
@@ -22,29 +23,27 @@ class Routes:
 
     ``owners`` lists, in backward order, each node that may lead to an end. Its owner is the one task whose gradient
     passes through it, or ``SHARED``. An end is always shared, and so is a reentrant checkpoint, since an end may be
-    hidden inside it.
+    hidden inside it. ``edges`` has each such node's inputs that are on a route too, by position.
     """
 
-    def __init__(self, roots: Iterable[tuple[Node, int]], ends: Collection[Node]) -> None:
-        roots = list(roots)
-        self.nodes = walk(node for node, _ in roots)
+    def __init__(self, roots: Sequence[tuple[Node, Hashable]], ends: Collection[Node]) -> None:
+        self.nodes = walk([node for node, _ in roots])
         self.reentrant = reentrant_checkpoints(self.nodes)
-        stops = {*ends, *self.reentrant}
+        claims: dict[Node, Hashable] = dict.fromkeys([*ends, *self.reentrant], SHARED)
 
-        # For each node on a route, its inputs that are on one too, by position.
-        self.edges: dict[Node, dict[int, Edge]] = {}
+        self.edges: dict[Any, dict[int, Any]] = {}
         for node in self.nodes:
-            if node in stops:
-                self.edges[node] = {}
+            onward = {}
             for position, edge in enumerate(node.next_functions):
                 if edge[0] in self.edges:
-                    self.edges.setdefault(node, {})[position] = edge  # type: ignore[assignment]
+                    onward[position] = edge
+            if onward or node in claims:
+                self.edges[node] = onward
 
-        claims = dict.fromkeys(stops, SHARED)
         for node, owner in roots:
-            claims[node] = owner if claims.get(node, owner) == owner else SHARED
-        self.owners: dict[Node, int] = {}
+            claims[node] = owner if claims.get(node, owner) is owner else SHARED
+        self.owners: dict[Node, Hashable] = {}
         for node, onward in reversed(self.edges.items()):
             owner = self.owners[node] = claims[node]
             for source, _ in onward.values():
-                claims[source] = owner if claims.get(source, owner) == owner else SHARED
+                claims[source] = owner if claims.get(source, owner) is owner else SHARED

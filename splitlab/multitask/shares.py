@@ -1,8 +1,10 @@
 """A task's share of a gradient, and what one node of the graph does to it."""
 
+import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,25 +13,43 @@ from torch.autograd.graph import Node
 from ..core.internals.replay import expected_by, fit, keep_recomputed, linear_input, linear_weight, replayer
 from .routes import Edge
 
-_BLOCK = 1024
+_STRIP = 64  # Rows. Thinner strips skip more of a symmetric matrix, and multiply less efficiently.
+
+
+class LinearInput:
+    """What a Linear was given, which is the same for all tasks."""
+
+    def __init__(self, x: Tensor) -> None:
+        self.x = x
+
+    @functools.cached_property
+    def gram(self) -> Tensor:
+        """The symmetric ``x @ x.T``, with its upper half folded onto its lower."""
+        whole = torch.mm(self.x, self.x.T)
+        return whole.tril() + whole.tril(-1)
 
 
 @dataclass(slots=True)
 class Product:
     """The gradient of a Linear's weight, ``x.T @ grad``, not yet multiplied out."""
 
-    x: Tensor
+    input: LinearInput
     grad: Tensor
     transposed: bool = False
 
+    def factors(self) -> tuple[Tensor, Tensor]:
+        return (self.grad.T, self.input.x) if self.transposed else (self.input.x.T, self.grad)
+
+    def t(self) -> "Product":
+        return Product(self.input, self.grad, not self.transposed)
+
 
 Share = Tensor | Product
+Passage = Callable[[dict[int, Share]], Mapping[int, Share]]
 
 
 def dense(share: Share) -> Tensor:
-    if isinstance(share, Product):
-        return torch.mm(share.grad.T, share.x) if share.transposed else torch.mm(share.x.T, share.grad)
-    return share
+    return torch.mm(*share.factors()) if isinstance(share, Product) else share
 
 
 def added(first: Tensor, second: Tensor) -> Tensor:
@@ -37,29 +57,30 @@ def added(first: Tensor, second: Tensor) -> Tensor:
     return second + first if first.is_sparse else first + second
 
 
-def put(shares: dict[int, Share], key: int, share: Share) -> None:
+def put(shares: dict[Any, Share], key: Hashable, share: Share) -> None:
     """Add ``share`` to ``shares[key]``. Never in place: autograd may hold the same tensor."""
     shares[key] = added(dense(shares[key]), dense(share)) if key in shares else share
 
 
-def passage(node: Node, onward: dict[int, Edge]) -> Callable[[dict[int, Share]], Mapping[int, Share]]:
+def passage(node: Node, onward: dict[int, Edge]) -> Passage:
     """``node``'s backward, as a function from shares by output number to shares by position in ``onward``."""
     if node.name() == "TBackward0":
-        return lambda shares: {0: _transposed(shares[0])}
+        return lambda shares: {0: shares[0].t()}
     keep_recomputed(node)
+    last = len(node.next_functions) - 1  # A Linear's inputs are a bias, if there is one, then x, then the weight.
     if (x := linear_input(node)) is None:
         replay = replayer(node, onward)
         return lambda shares: replay({number: dense(share) for number, share in shares.items()})
 
-    last = len(node.next_functions) - 1  # The inputs are a bias, if there is one, then x, then the weight.
+    given = LinearInput(x)
     bias = expected_by(*onward[last - 2]) if last - 2 in onward else None
-    weight = linear_weight(node) if last - 1 in onward else None
+    weight = linear_weight(node).T if last - 1 in onward else None
 
     def linear(shares: dict[int, Share]) -> dict[int, Share]:
         grad = dense(shares[0])
-        results: dict[int, Share] = {last: Product(x, grad)} if last in onward else {}
+        results: dict[int, Share] = {last: Product(given, grad)} if last in onward else {}
         if weight is not None:
-            results[last - 1] = grad @ weight.T
+            results[last - 1] = grad.mm(weight)
         if bias is not None:
             results[0] = fit(grad, *bias)
         return results
@@ -67,49 +88,37 @@ def passage(node: Node, onward: dict[int, Edge]) -> Callable[[dict[int, Share]],
     return linear
 
 
-def _transposed(share: Share) -> Share:
-    return Product(share.x, share.grad, not share.transposed) if isinstance(share, Product) else share.t()
-
-
-def norms(shares: Sequence[Share]) -> list[float]:
-    """The Euclidean norm of each share of one parameter's gradient."""
-    found = _gram_norms(shares) or [norm.item() for norm in list(map(_norm, shares))]
-    # Squares leave float32's range long before their roots do.
-    return [
-        norm if 1e-15 < norm < math.inf else _norm(share, precise=True).item()
-        for norm, share in zip(found, shares, strict=True)
-    ]
-
-
-def _norm(share: Share, precise: bool = False) -> Tensor:
+def norm(share: Share) -> float:
+    """The Euclidean norm of a gradient."""
+    if isinstance(share, Product) and (found := _norm_by_rows(share)):
+        return found
     grad = dense(share)
     if grad.layout != torch.strided:
         grad = grad.to_sparse().coalesce().values()
-    if precise:
-        grad = grad.cpu().abs().double()
-    elif grad.itemsize < 4:
-        grad = grad.float()
-    # On a CPU, torch adds the squares one after another: over millions of entries, float32 loses whole percents.
-    while grad.numel() > 8 * _BLOCK:
-        whole, rest = grad.flatten().tensor_split([grad.numel() // _BLOCK * _BLOCK])
-        grad = torch.cat([torch.linalg.vector_norm(part, dim=1) for part in (whole.view(-1, _BLOCK), rest[None])])
-    return torch.linalg.vector_norm(grad)
+    if grad.dtype not in (torch.float32, torch.float64):
+        grad = grad.abs().float() if grad.itemsize < 16 else grad.abs()
+    # torch.linalg.vector_norm adds the squares one after another: over millions of them, float32 loses whole percents.
+    square = (grad * grad).sum().item()
+    if 1e-30 < square < math.inf:
+        return math.sqrt(square)
+    return torch.linalg.vector_norm(grad.cpu().double()).item()  # Squares leave float32's range before their roots.
 
 
-def _gram_norms(shares: Sequence[Share]) -> list[float] | None:
-    """``|x.T @ g|^2 = <x @ x.T, g @ g.T>``, which is less work when the batch is smaller than the layer is wide."""
-    products = [share for share in shares if isinstance(share, Product)]
-    if len(products) < len(shares) or any(product.x is not products[0].x for product in products):
+def by_rows_is_cheaper(rows: float, inputs: int, outputs: int) -> bool:
+    """Whether a Linear is wide enough for its batch, given that at least two tasks share its input."""
+    return rows * (inputs / 2 + outputs) < inputs * outputs and inputs * outputs >= _STRIP**2
+
+
+def _norm_by_rows(product: Product) -> float | None:
+    """``|x.T @ g|^2 = <x @ x.T, g @ g.T>``, of which the lower half is enough. None where that is slow or inexact."""
+    grad, (rows, inputs) = product.grad, product.input.x.shape
+    if grad.itemsize < 4 or not by_rows_is_cheaper(rows, inputs, grad.shape[1]):
         return None
-    x, grad = products[0].x, products[0].grad
-    rows, inputs, outputs = *x.shape, grad.shape[1]
-    if x.itemsize < 4 or rows * (inputs + outputs * len(shares)) >= inputs * outputs * len(shares):
-        return None
-    gram = torch.mm(x, x.T)
-    terms = (torch.mm(product.grad, product.grad.T).mul_(gram) for product in products)
-    sums = torch.stack([total for term in terms for total in (term.sum(), term.trace())]).view(-1, 2).tolist()
+    square = diagonal = 0.0
+    for start in range(0, rows, _STRIP):
+        stop = start + _STRIP
+        terms = grad[start:stop].mm(grad[:stop].T).mul_(product.input.gram[start:stop, :stop])
+        square += terms.sum().item()
+        diagonal += terms[:, start:].trace().item()
     # Where the rows' gradients nearly cancel, the sum has lost its digits.
-    return [
-        math.sqrt(square) if square > 0.05 * by_row else _norm(product).item()
-        for (square, by_row), product in zip(sums, products, strict=True)
-    ]
+    return math.sqrt(square) if max(0.05 * diagonal, 1e-30) < square < math.inf else None

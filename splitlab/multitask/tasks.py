@@ -1,11 +1,11 @@
 """What users pass in: losses or heads by name or position, and the shared parameters."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor, nn
 
-Name = str | int
+Name = Hashable
 Losses = Mapping[Any, Tensor | None] | Sequence[Tensor | None]
 Shared = nn.Module | Tensor | Iterable[nn.Module | Tensor]
 _LISTS = (list, tuple, nn.ModuleList)

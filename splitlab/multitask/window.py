@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -10,8 +10,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .shares import dense, norms
+from .shares import dense, norm
 from .tally import Tally
+from .tasks import Name
 
 # The last update's collectives. If gloo's own thread is the last to hold one, it aborts a process that is exiting.
 _latest: list[Any] = []
@@ -21,36 +22,39 @@ class Window:
     """Sums of each task's loss and unweighted gradient. The norm of a sum isn't the sum of the norms, so keep these."""
 
     def __init__(self) -> None:
-        self.losses: dict[int, tuple[float, int]] = {}  # By task: their sum and their count.
+        self.losses: dict[int, tuple[float, int]] = {}  # By the task's position: their sum and their count.
         self.grads: dict[int, Tensor] = {}  # By parameter: a row for each task.
 
-    def add(self, losses: Sequence[float | None], factors: Sequence[float], tally: Tally, shared: list[Tensor]) -> None:
-        for task, loss in enumerate(losses):
-            if loss is not None:
-                total, count = self.losses.get(task, (0.0, 0))
-                self.losses[task] = total + loss, count + 1
+    def add(
+        self, losses: Mapping[Name, float], factors: Mapping[Name, float], tally: Tally, shared: list[Tensor]
+    ) -> None:
+        """``factors`` has every task, in order."""
+        positions = {task: position for position, task in enumerate(factors)}
+        for task, loss in losses.items():
+            total, count = self.losses.get(positions[task], (0.0, 0))
+            self.losses[positions[task]] = total + loss, count + 1
         for index, parameter in enumerate(shared):
             if index not in self.grads:
                 dtype = torch.promote_types(parameter.dtype, torch.float32)
-                self.grads[index] = parameter.new_zeros(len(losses), *parameter.shape, dtype=dtype)
+                self.grads[index] = parameter.new_zeros(len(factors), *parameter.shape, dtype=dtype)
             rows = self.grads[index] = self.grads[index].to(parameter.device)
             for task, share in tally.grads.pop(index, {}).items():
-                rows[task].add_(dense(share), alpha=1 / factors[task])
+                rows[positions[task]].add_(dense(share), alpha=1 / factors[task])
 
-    def close(self, tasks: int, group: Any) -> tuple[list[float | None], list[float]]:
+    def close(self, tasks: list[Name], group: Any) -> tuple[dict[Name, float], dict[Name, float]]:
         """Each task's mean loss, and the norm of its gradient: summed over passes, and averaged over ``group``."""
         as_tensor = partial(torch.tensor, dtype=torch.float64, device=self.grads[0].device)
-        sums = [self.losses.get(task, (0.0, 0)) for task in range(tasks)]
+        sums = [self.losses.get(position, (0.0, 0)) for position in range(len(tasks))]
         if group is not None:
             _latest.clear()
             sums = _together(dist.all_reduce, as_tensor(sums), group=group).tolist()
             for rows in self.grads.values():
                 _together(dist.all_reduce, rows, group=group).div_(dist.get_world_size(group))
-        by_parameter = [norms(rows.unbind()) for rows in self.grads.values()]
-        found = [math.hypot(*parts) for parts in zip(*by_parameter, strict=True)]
+        found = [math.hypot(*map(norm, grads)) for grads in zip(*self.grads.values(), strict=True)]
         if group is not None:  # Unlike hardware may round a norm differently.
             found = _together(dist.broadcast, as_tensor(found), group=group, group_src=0).tolist()
-        return [total / count if count else None for total, count in sums], found
+        means = {task: total / count for task, (total, count) in zip(tasks, sums, strict=True) if count}
+        return means, dict(zip(tasks, found, strict=True))
 
     def state(self) -> dict[str, Any]:
         return copy.deepcopy(vars(self))

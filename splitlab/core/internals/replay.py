@@ -1,5 +1,6 @@
 """Run one node's backward on a gradient of our own, without the engine: no hook fires and nothing is freed."""
 
+import operator
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
@@ -10,12 +11,14 @@ from torch.autograd.graph import Node
 from torch.utils.checkpoint import CheckpointFunction
 from torch.utils.hooks import RemovableHandle
 
-from .saved import checkpoint_inputs, hides_slots, saved_slots
+from .saved import checkpoint_inputs, hides_slots, is_packed, saved_slots
 
 Grads = Sequence[Tensor | None]
 
 # These pass gradients through unchanged, and tell DistributedDataParallel or a module's hooks that they did.
 _MARKERS = frozenset({"_DDPSinkBackward", "BackwardHookFunctionBackward"})
+_FIELDS = "input weight bias_sym_sizes_opt stride padding dilation transposed output_padding groups"
+_CONVOLUTION = operator.attrgetter(*(f"_saved_{field}" for field in _FIELDS.split()))
 
 
 def replayer(node: Any, onward: Mapping[int, tuple[Node, int]]) -> Callable[[Mapping[int, Tensor]], dict[int, Tensor]]:
@@ -23,14 +26,13 @@ def replayer(node: Any, onward: Mapping[int, tuple[Node, int]]) -> Callable[[Map
 
     ``onward`` holds the entries of ``next_functions`` that are wanted.
     """
-    outputs = range(len(node._input_metadata))
-    likes = {position: expected_by(*edge) for position, edge in onward.items()}
-    call = _call(node, onward)
+    call, outputs = _call(node, onward), range(len(node._input_metadata))
+    likes = [(position, *expected_by(*edge)) for position, edge in onward.items()]
 
     def replay(grads: Mapping[int, Tensor]) -> dict[int, Tensor]:
         results = call(*map(grads.get, outputs))
         results = results if isinstance(results, tuple) else (results,)
-        return {at: fit(results[at], *like) for at, like in likes.items() if results[at] is not None}
+        return {at: fit(results[at], shape, dtype) for at, shape, dtype in likes if results[at] is not None}
 
     return replay
 
@@ -46,9 +48,7 @@ def _call(node: Any, wanted: Collection[int]) -> Callable[..., Any]:
     if name != "ConvolutionBackward0":
         return node
     # Called directly, the node would compute its input's gradient too, at twice the cost.
-    fields = "input weight bias_sym_sizes_opt stride padding dilation transposed output_padding groups"
-    saved = [getattr(node, f"_saved_{field}") for field in fields.split()]
-    mask = [position in wanted for position in range(3)]
+    saved, mask = _CONVOLUTION(node), [position in wanted for position in range(3)]
     return lambda grad: torch.ops.aten.convolution_backward.default(grad, *saved, mask)
 
 
@@ -111,7 +111,9 @@ class _Kept(dict):
 
 def checkpoint_holders(node: Node) -> list[Any]:
     """What a non-reentrant checkpoint left in ``node`` in place of its saved tensors."""
-    return [slot.data for slot in saved_slots(node) if slot.state == "packed" and checkpoint_inputs(slot) is not None]
+    if not is_packed(node):
+        return []
+    return [slot.data for slot in saved_slots(node) if checkpoint_inputs(slot) is not None]
 
 
 def keep_recomputed(node: Node) -> None:

@@ -54,6 +54,14 @@ def saved_slots(node: Node) -> list[Slot]:
     return slots
 
 
+def is_packed(node: Node) -> bool:
+    """Whether a saved-tensor hook may have packed something of an unfreed node. Far quicker than its slots."""
+    for name in _slot_names(type(node)):  # type: ignore[arg-type]
+        if getattr(getattr(node, _RAW + name), "unpack_hook", True) is not None:
+            return True
+    return False
+
+
 def overwritten(node: Node, slot: Slot) -> bool:
     """Whether a live slot's tensor has changed in place since it was saved. For an item of a list, torch can't say."""
     return slot.state == "live" and version_of(slot.data) > 0 and _unpacking_fails(node, slot.name)
