@@ -1,5 +1,7 @@
 """Training a front through a frozen back end at batch 16: peak memory and time, against the usual ways."""
 
+import copy
+
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint_sequential
@@ -7,9 +9,10 @@ from torch.utils.checkpoint import checkpoint_sequential
 import splitlab as sl
 from splitlab.course.models import lenet
 
-from .harness import heading, race, row
+from .harness import growth, heading, race, row
 
 BATCH = 16
+PLAIN = "requires_grad_(False)"
 
 
 def conv_net():
@@ -26,60 +29,91 @@ def per_row(output):
     return output.flatten(1).sin().mean(1)
 
 
-def compare(title, front, back, x):
-    back.eval().requires_grad_(False)
+def step(front, x, losses):
+    return lambda: torch.autograd.grad(losses(front(x)).mean(), front.weight)[0]
 
-    def step(losses):
-        return lambda: torch.autograd.grad(losses(front(x)).mean(), front.weight)[0]
 
-    def peak(call):
-        with sl.track_memory() as memory:
-            grad = call()
-        assert (grad - expected).norm() < 1e-4 * expected.norm()
-        return memory.peak
+def plain(back):
+    return lambda z: per_row(back(z))
 
-    def checkpointed(segments):
-        return step(lambda z: per_row(checkpoint_sequential(back, segments, z, use_reentrant=False)))
 
-    def chunked(chunks, check=True):
-        return step(lambda z: sl.frozen_loss(lambda z: per_row(back(z)), z, chunks=chunks, check=check))
+def chunked(back, **options):
+    return lambda z: sl.frozen_loss(plain(back), z, **options)
 
-    def scoped(z):
+
+def by_hand(back, sizes):
+    """The floor: forward and backward on the same chunks, and nothing else."""
+
+    def losses(z):
+        parts = [part.requires_grad_() for part in z.detach().split(sizes)]
+        return z * torch.cat([torch.autograd.grad(per_row(back(part)).sum(), part)[0] for part in parts])
+
+    return losses
+
+
+def checkpointed(back, segments):
+    return lambda z: per_row(checkpoint_sequential(back, segments, z, use_reentrant=False))
+
+
+def scoped(back):
+    def losses(z):
         with sl.frozen(back):
             return per_row(back(z))
 
-    plain = step(lambda z: per_row(back(z)))
-    expected = plain()
-    plain_peak = peak(plain)
-    best_peak, segments = min((peak(checkpointed(count)), count) for count in (3, 4, 6, 12))
-    ours = {f"frozen_loss, chunks={chunks}": chunked(chunks) for chunks in (16, 8)}
-    times = race(
-        ours | {"unchecked": chunked(16, False), "plain": plain, "checkpoint": checkpointed(segments)}, rounds=5
-    )
+    return losses
+
+
+def compare(title, front, back, x):
+    trainable = copy.deepcopy(back.eval())
+    back.requires_grad_(False)
+    expected = step(front, x, plain(back))()
+
+    def peak(losses):
+        with sl.track_memory() as memory:
+            grad = step(front, x, losses)()
+        assert (grad - expected).norm() < 1e-4 * expected.norm()
+        return memory.peak
+
+    best_peak, segments = min((peak(checkpointed(back, count)), count) for count in (3, 4, 6, 12))
+    ways = {"ours": chunked(back), "floor": by_hand(back, 1), "frozen": scoped(trainable), "plain": plain(back)}
+    peaks = {name: peak(ways[name]) for name in ("ours", "frozen", "plain")}
+    ways["checkpoint"] = checkpointed(back, segments)
+    times = race({name: step(front, x, losses) for name, losses in ways.items()}, rounds=7)
     best = f"checkpoint_sequential, its best: {segments} segments"
 
     heading(title)
-    for name, call in ours.items():
-        ours_peak = peak(call)
-        row(f"{name}: peak", ours_peak, "requires_grad_(False)", plain_peak, at_most=0.25, unit="B")
-        row(f"{name}: peak", ours_peak, best, best_peak, at_most=0.5, unit="B")
-        row(f"{name}: time", times[name], "requires_grad_(False)", times["plain"], at_most=1.1)
-        row(f"{name}: time", times[name], best, times["checkpoint"])
-    row("frozen_loss, chunks=16, check=False: time", times["unchecked"], "requires_grad_(False)", times["plain"])
-    back.requires_grad_(True)
-    row("frozen: peak", peak(step(scoped)), "requires_grad_(False)", plain_peak, at_most=1, unit="B")
+    row("`frozen_loss`: peak", peaks["ours"], PLAIN, peaks["plain"], at_most=0.25, unit="B")
+    row("`frozen_loss`: peak", peaks["ours"], best, best_peak, at_most=0.5, unit="B")
+    row("`frozen_loss`: time", times["ours"], PLAIN, times["plain"], at_most=1.1)
+    row("`frozen_loss`: time", times["ours"], best, times["checkpoint"])
+    row("Floor: the same chunks by hand, unchecked", times["floor"], PLAIN, times["plain"])
+    row("`frozen`: peak", peaks["frozen"], PLAIN, peaks["plain"], at_most=1, unit="B")
+    row("`frozen`: time", times["frozen"], PLAIN, times["plain"])
 
 
 def overhead():
-    back, z = lenet().requires_grad_(False), torch.randn(BATCH, 1, 28, 28, requires_grad=True)
-
-    def step(run, **options):
-        return lambda: torch.autograd.grad(run(lambda z: per_row(back(z)), z, **options).mean(), z)
-
-    times = race({chunks: step(sl.frozen_loss, chunks=chunks) for chunks in (16, 2)} | {0: step(lambda fn, z: fn(z))})
+    front, back, x = nn.Conv2d(1, 1, 1), lenet().requires_grad_(False), torch.randn(BATCH, 1, 28, 28)
+    ways = {
+        "`frozen_loss`": chunked(back),
+        "Floor: one row, then the rest, by hand": by_hand(back, [1, BATCH - 1]),
+        "`frozen_loss`, chunks=16": chunked(back, chunks=16),
+        "`frozen`": scoped(lenet()),
+    }
+    times = race({name: step(front, x, losses) for name, losses in (ways | {PLAIN: plain(back)}).items()})
     heading("A back end too small to need it: LeNet")
-    for chunks in (16, 2):
-        row(f"frozen_loss, chunks={chunks}: time", times[chunks], "requires_grad_(False)", times[0])
+    for name in ways:
+        row(name, times[name], PLAIN, times[PLAIN])
+
+
+def scaling():
+    def case(way, rows=BATCH, layers=4):
+        back = nn.Sequential(*(nn.Sequential(nn.Linear(64, 64), nn.LayerNorm(64)) for _ in range(layers)))
+        return step(nn.Linear(8, 64), torch.randn(rows, 8), way(back))
+
+    heading("A frozen back end: growth")
+    growth("`frozen_loss`, rows", lambda rows: case(chunked, rows=rows), 4000)
+    growth("`frozen_loss`, layers", lambda layers: case(chunked, layers=layers), 20)
+    growth("`frozen`, layers", lambda layers: case(scoped, layers=layers), 20)
 
 
 if __name__ == "__main__":
@@ -88,3 +122,4 @@ if __name__ == "__main__":
     compare("A frozen conv net: 12 layers, 32 channels, 64 x 64", *conv_net())
     compare("A frozen transformer: 12 layers, width 128, 256 tokens", *transformer())
     overhead()
+    scaling()

@@ -7,11 +7,12 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import Node, get_gradient_edge
 
 from ..core.boundary import grad_sources
 from ..core.errors import SplitlabError
-from ..core.internals.precision import dtypes_of, uses_batch_statistics
+from ..core.internals.precision import bytes_of, dtypes_of, uses_batch_statistics
 from ..core.internals.tensors import version_of
 from ..core.text import listing
 from ..core.walk import walk
@@ -27,6 +28,8 @@ class BackEnd(contextlib.ExitStack):
             raise TypeError(f"fn is a {type(fn).__name__}. Pass a function first: frozen_loss(fn, z, y).")
         self.fn = fn
         self.dtypes: set[torch.dtype] = set()  # All that its graphs have computed in.
+        self.graph_bytes = 0  # All that the operations of its first graph produced.
+        self.opaque = False  # Whether a graph held an autograd.Function, whose size and backward may be anything.
         self._thread = threading.get_ident()
         self._modules: dict[nn.Module, str] = {}
         self._weights: dict[Tensor, str] = {}  # Those that were trainable.
@@ -62,11 +65,17 @@ class BackEnd(contextlib.ExitStack):
         self._buffers += [(name, buffer, version_of(buffer)) for name, buffer in buffers]
         self.enter_context(frozen(weights))
 
-    def run(self, args: tuple[Any, ...], rows: int) -> Tensor:
-        """One loss for each of the ``rows``."""
+    @property
+    def eps(self) -> float:
+        """The coarsest rounding that it has used. With no graph to tell, the coarsest of all."""
+        return max(torch.finfo(dtype).eps for dtype in self.dtypes or [torch.bfloat16])
+
+    def run(self, args: tuple[Any, ...], rows: int, mode: contextlib.AbstractContextManager | None = None) -> Tensor:
+        """One loss for each of the ``rows``, computed inside ``mode``."""
         entries = {tensor.grad_fn for tensor in grad_sources(args)}
         try:
-            losses = self.fn(*args)
+            with mode or contextlib.nullcontext():
+                losses = self.fn(*args)
         except (RuntimeError, ValueError) as error:
             if not isinstance(error, SplitlabError):
                 error.add_note(f"frozen_loss called fn on {rows} of the rows. {_PASS_ROWS}")
@@ -94,6 +103,8 @@ class BackEnd(contextlib.ExitStack):
         """Refuse a graph that leads anywhere but to ``entries``, the nodes of this chunk's arguments."""
         nodes = walk([losses.grad_fn], stop=entries.__contains__)
         self.dtypes |= dtypes_of(nodes)
+        self.graph_bytes = self.graph_bytes or bytes_of(nodes)
+        self.opaque |= any(isinstance(node, BackwardCFunction) and node not in entries for node in nodes)
         for leaf in _leaves(nodes):
             if leaf not in self._weights:
                 raise SplitlabError(

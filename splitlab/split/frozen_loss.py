@@ -1,6 +1,8 @@
 """Train through a frozen back end while holding the graph of only a few rows at a time."""
 
-from collections.abc import Callable
+import itertools
+import math
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -9,15 +11,21 @@ from torch import Tensor
 from ..core.boundary import grad_sources
 from ..core.errors import SplitlabError
 from .frozen_backend import BackEnd
-from .frozen_gradient import RowGradients
-from .frozen_rows import check_rows_are_independent, count_rows, take_rows
+from .frozen_check import check_rows
+from .frozen_rows import RowGradients, count_rows, cut_rows
+
+_CHUNKS = 16
+_SMALL = 2_000_000  # Bytes. Dividing a graph of this size saves nothing worth the time.
 
 
-def frozen_loss(fn: Callable[..., Tensor], z: Any, *others: Any, chunks: int = 16, check: bool = True) -> Tensor:
+def frozen_loss(
+    fn: Callable[..., Tensor], z: Any, *others: Any, chunks: int | None = None, check: bool = True
+) -> Tensor:
     """``fn(z, *others)``, one loss a row, in about ``1 / chunks`` of the memory. ``fn``'s modules get no gradient.
 
     ``fn`` runs on a few rows at a time, forward and at once backward, and only the gradient of those rows is kept.
-    That is exact if each row's loss depends on that row alone. ``check`` tests this, on two or three rows.
+    That is exact if each row's loss depends on that row alone. ``check`` tests this, on a few rows. By default there
+    are 16 chunks, or fewer if the back end is so small that they would only cost time.
 
     >>> front, back = torch.nn.Linear(2, 3), torch.nn.Linear(3, 1)
     >>> z, y = front(torch.ones(4, 2)), torch.zeros(4)
@@ -26,29 +34,47 @@ def frozen_loss(fn: Callable[..., Tensor], z: Any, *others: Any, chunks: int = 1
     >>> losses.shape, front.weight.grad is None, back.weight.grad is None
     (torch.Size([4]), False, True)
     """
-    if isinstance(chunks, bool) or not isinstance(chunks, int):
+    if isinstance(chunks, bool) or not isinstance(chunks, int | None):
         raise TypeError(f"chunks is {chunks!r}, but must be a whole number: how many parts the batch is run in.")
-    if chunks < 1:
+    if chunks is not None and chunks < 1:
         raise ValueError(f"chunks is {chunks}, but must be at least 1.")
     args = (z, *others)
     rows = count_rows(args)
     sources = grad_sources(args) if torch.is_grad_enabled() else []
-    gradients = RowGradients()
-    parts = []
+    gradients, parts = RowGradients(sources), []
     with BackEnd(fn) as back_end:
-        for chunk in torch.arange(rows).tensor_split(max(1, min(chunks, rows))):
-            boundary = take_rows(args, chunk)
-            losses = back_end.run(boundary.value, len(chunk))
-            gradients.add(losses, boundary, torch.float16 in back_end.dtypes)
+        for chunk in _divide(rows, chunks, back_end):
+            boundary = cut_rows(args, chunk)
+            losses = back_end.run(boundary.value, chunk.stop - chunk.start)
+            gradients.add(chunk, losses, boundary, torch.float16 in back_end.dtypes)
             parts.append(losses.detach().clone())  # A slice of a larger tensor would keep all of it alive.
             del losses, boundary  # This chunk's graph goes before the next one's is built.
         if torch.is_grad_enabled():
             back_end.refuse_weights_meant_to_learn()
             back_end.refuse_shared_weights(sources)
         losses = torch.cat(parts)
-        if check:
-            check_rows_are_independent(back_end, args, losses, len(parts[0]))
-    return FrozenLoss.apply(losses, gradients.result(), *sources) if sources else losses
+        if check and rows:
+            check_rows(back_end, args, losses, gradients, {len(parts[0]), len(parts[-1])})
+    if not sources:
+        return losses
+    if not gradients.grads:
+        raise SplitlabError(
+            "fn's losses have no graph that leads back to its arguments, so the front would not learn. Remove any "
+            "no_grad, detach() or argmax from fn: frozen_loss does the freezing. To get only the values, call "
+            "frozen_loss under torch.no_grad()."
+        )
+    return FrozenLoss.apply(losses, list(map(gradients.grads.get, range(len(sources)))), *sources)
+
+
+def _divide(rows: int, chunks: int | None, back_end: BackEnd) -> Iterator[slice]:
+    """Each chunk's rows. Left to us, small ones are joined once the first has shown their size."""
+    count = max(1, min(chunks or _CHUNKS, rows))
+    starts = [math.ceil(rows * chunk / count) for chunk in range(count)]
+    yield slice(0, math.ceil(rows / count))
+    known = chunks is None and back_end.graph_bytes and not back_end.opaque
+    together = max(1, _SMALL // back_end.graph_bytes) if known else 1
+    for start, stop in itertools.pairwise([*starts[1::together], rows]):
+        yield slice(start, stop)
 
 
 class FrozenLoss(torch.autograd.Function):

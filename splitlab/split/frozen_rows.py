@@ -1,18 +1,21 @@
-"""Take a batch apart by rows, and test that a function treats each row on its own."""
+"""Take a batch apart by rows, and gather each row's gradient."""
 
-import contextlib
-import functools
+import math
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from ..core.autocast import without_autocast
 from ..core.boundary import Boundary
-from ..core.errors import SplitlabError
 from ..core.nest import map_tensors, tensors_in
-from ..core.streams import with_same_draws
-from .frozen_backend import WHOLE_BATCH, BackEnd
+from .microbatches import take_rows
+
+_FIRST_SCALE = 2.0**15  # The largest power of two in float16.
+_STRIDE = 2.0**5
+_SCALES = 2.0**-15, 2.0**45
+_HEALTHY = 2.0**-4  # With its largest entry above this, a gradient has ten powers of two of full precision below it.
 
 
 def count_rows(args: tuple[Any, ...]) -> int:
@@ -38,66 +41,52 @@ def count_rows(args: tuple[Any, ...]) -> int:
     return rows
 
 
-def take_rows(args: tuple[Any, ...], rows: Tensor) -> Boundary:
-    """A new graph from copies of those rows, since the function may work in place. A scalar is every row's."""
-
-    @functools.cache  # A tensor that is passed twice stays one tensor.
-    def take(tensor: Tensor) -> Tensor:
-        if not tensor.dim():
-            return tensor.clone()
-        return tensor.detach()[rows].requires_grad_(tensor.requires_grad and torch.is_grad_enabled())
-
-    return Boundary(map_tensors(take, args), copy=False)
+def cut_rows(args: tuple[Any, ...], rows: Tensor | slice) -> Boundary:
+    """A new graph from copies of those rows and of any scalars, since the function may work in place."""
+    return Boundary(take_rows(map_tensors(lambda t: t if t.dim() else t.clone(), args), rows), copy=False)
 
 
-def check_rows_are_independent(back_end: BackEnd, args: tuple[Any, ...], losses: Tensor, chunk_size: int) -> None:
-    """Run a few rows again, in other company and in a group of another size. Their losses must stay the same."""
-    if len(losses) < 2:
-        return
-    rows = torch.tensor([len(losses) - 1, 0, len(losses) // 2][: 3 if chunk_size == 2 else 2])
+class RowGradients:
+    """For each of ``sources`` that gets a gradient, row i holds that of loss i. Half precision is stored as float32."""
 
-    def run(rows: Tensor) -> tuple[Tensor, bool]:
-        return with_same_draws(lambda: _values(back_end, args, rows), [losses, *tensors_in(args)])
+    def __init__(self, sources: list[Tensor]) -> None:
+        self.sources = sources
+        self.grads: dict[int, Tensor] = {}
+        self.scale = _FIRST_SCALE
 
-    # Kernels round differently at another batch size. CUDA's float32 kernels may use ten bits, as float16 does.
-    eps = max((torch.finfo(dtype).eps for dtype in back_end.dtypes), default=torch.finfo(torch.bfloat16).eps)
-    rounding = 1e-3 if eps < 1e-6 and losses.is_cpu else 0.1
-    expected = losses.cpu().double()
-    size = float(expected.abs().nan_to_num(0, 0).max())
-    again, random = run(rows)
-    shifts = (again - expected[rows]).abs().nan_to_num(0)
-    worst = int(shifts.argmax())
-    if shifts[worst] <= 1e-5 * size:
-        return
+    def add(self, rows: slice, losses: Tensor, boundary: Boundary, float16: bool) -> None:
+        """Backpropagate ``losses``, which were computed from the ``rows`` in ``boundary``."""
+        if not losses.requires_grad:
+            return
+        with without_autocast():
+            if float16 and losses.isfinite().all():
+                grads, scale = self._scaled(losses, boundary)
+            else:
+                grads, scale = _backward(losses, boundary, 1.0, retain=False), 1.0
+        for index, (source, grad) in enumerate(zip(self.sources, grads, strict=True)):
+            if grad is not None:
+                if index not in self.grads:
+                    self.grads[index] = torch.zeros_like(source, dtype=torch.promote_types(source.dtype, torch.float32))
+                self.grads[index][rows].add_(grad, alpha=1 / scale)
 
-    # At one batch size, and with the same random numbers, even half precision and dropout repeat themselves.
-    row, first = int(rows[worst]), float(again[worst])
-    alone = float(run(rows[worst].repeat(len(rows)))[0][worst])
-    if abs(alone - first) > rounding / 100 * size:
-        cause, second = "the other rows", alone
-    elif not random and shifts[worst] > rounding * size + 8 * eps:
-        cause, second = "the other rows, their number or its position", float(expected[row])
-    else:
-        return
-    if float(run(rows)[0][worst]) == first:  # Otherwise it has a randomness of its own, which proves nothing.
-        raise SplitlabError(
-            f"the loss of row {row} depends on {cause}: it was {first:.6g} in one group of rows and {second:.6g} in "
-            "another, so chunks would change the result. Look in fn for a mean, softmax or len() over the batch, or a "
-            f"layer without batch_first. Move that step out of fn; {WHOLE_BATCH} "
-            "If it is only rounding, pass check=False."
-        )
+    def _scaled(self, losses: Tensor, boundary: Boundary) -> tuple[list[Tensor | None], float]:
+        """A GradScaler scales only later, so find a scale at which float16 neither overflows nor rounds to zero."""
+        scale, best, overflowed = self.scale, None, False
+        while _SCALES[0] <= scale <= _SCALES[1]:
+            grads = _backward(losses, boundary, scale, retain=True)
+            sizes = [float(grad.abs().max()) for grad in grads if grad is not None and grad.numel()]
+            if all(map(math.isfinite, sizes)):
+                best, self.scale = (grads, scale), scale
+                if overflowed or min(sizes, default=_HEALTHY) >= _HEALTHY:
+                    break
+                scale *= _STRIDE
+            elif best:
+                break
+            else:
+                scale, overflowed = scale / _STRIDE, True
+        return best or (grads, 1)  # A gradient that is never finite goes on as it is, and a GradScaler skips the step.
 
 
-def _values(back_end: BackEnd, args: tuple[Any, ...], rows: Tensor) -> Tensor:
-    """The losses of ``rows``, with nothing saved for backward. Under no_grad some layers would take another path."""
-
-    def run() -> Tensor:
-        return back_end.run(take_rows(args, rows).value, len(rows)).detach().cpu().double()
-
-    def dropped(_: None) -> Tensor:
-        raise RuntimeError("nothing was saved")
-
-    # A function that takes a gradient of its own fails here, and runs again with its saved tensors.
-    with contextlib.suppress(RuntimeError), torch.autograd.graph.saved_tensors_hooks(lambda _: None, dropped):
-        return run()
-    return run()
+def _backward(losses: Tensor, boundary: Boundary, scale: float, retain: bool) -> list[Tensor | None]:
+    losses.backward(torch.ones_like(losses) * scale, retain_graph=retain)
+    return boundary.take_grads()

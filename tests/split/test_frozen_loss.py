@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import splitlab as sl
@@ -113,11 +114,20 @@ def test_a_padded_transformer_whose_no_grad_path_differs():
     z, padding = torch.randn(6, 5, 8, requires_grad=True), torch.arange(5) >= torch.randint(1, 5, (6, 1))
     assert_like_plain(lambda z, padding: encoder(z, src_key_padding_mask=padding)[..., 0].mean(1), z, padding)
 
+    def distance(z, target, padding):
+        ours, theirs = (encoder(h, src_key_padding_mask=padding) for h in (z, target))
+        return (ours - theirs).square().mean((1, 2))
+
+    padding[:, 1:] = torch.arange(1, 5) >= 3
+    with sl.frozen(encoder):
+        assert_like_plain(distance, z, torch.randn_like(z), padding, chunks=6)
+
 
 @pytest.mark.filterwarnings("ignore:Using `torch.compile")
-def test_a_compiled_back_end():
+@pytest.mark.parametrize("backend", ["aot_eager", "eager"])
+def test_a_compiled_back_end(backend):
     back = mlp()
-    compiled = torch.compile(back, backend="aot_eager")
+    compiled = torch.compile(back, backend=backend)
     assert_like_plain(lambda z: compiled(z * 1).sum(1), rows())
     assert all(parameter.grad is None for parameter in back.parameters())
 
@@ -312,3 +322,116 @@ def test_targets_that_fn_closes_over_get_the_way_out(chunks):
     z, y = torch.randn(8, 3, requires_grad=True), torch.randn(8, 3)
     with pytest.raises((RuntimeError, ValueError), match="pass them after z"):
         sl.frozen_loss(lambda z: (z - y).square().sum(1), z, chunks=chunks)
+
+
+class Steered(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, z, change):
+        ctx.change = change
+        return z.clone()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return ctx.change(grad), None
+
+
+def hooked(h, change):
+    if h.requires_grad:
+        h.register_hook(change)
+    return h
+
+
+def through_a_node_hook(h, change):
+    h.grad_fn.register_prehook(lambda grads: (change(grads[0]),))
+    return h
+
+
+CHANGES = {
+    "centred": lambda grad: grad - 0.5 * grad.mean(0),
+    "weakly": lambda grad: grad + 0.05 * grad.roll(1, 0),
+    "count": lambda grad: grad / len(grad),
+    "normalized": lambda grad: grad / grad.norm(dim=1, keepdim=True),
+    "clipped": lambda grad: grad.clamp(-20, 20),
+    "guided": torch.relu,
+}
+
+
+@pytest.mark.parametrize("chunks", [None, 1, 3, 4, 8])
+@pytest.mark.parametrize("how", [Steered.apply, hooked, through_a_node_hook])
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_backward_that_mixes_rows_or_isnt_linear_is_refused(change, how, chunks):
+    with pytest.raises(sl.SplitlabError, match=r"the gradient of row \d changes"):
+        sl.frozen_loss(lambda z: how(z * 2, CHANGES[change]).square().sum(1), rows(), chunks=chunks)
+
+
+@pytest.mark.parametrize("noise", [torch.clone, F.dropout], ids=["plain", "dropout"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("cut", [torch.Tensor.detach, lambda t: t.data, torch.no_grad()(torch.clone)])
+def test_a_straight_through_term_of_the_whole_batch_is_refused(cut, dtype, noise):
+    def fn(z):
+        return noise(z + (z.mean(0) - cut(z.mean(0)))).float().square().sum(1)
+
+    with pytest.raises(sl.SplitlabError, match="the gradient of row"):
+        sl.frozen_loss(fn, torch.randn(8, 32, dtype=dtype, requires_grad=True), chunks=8)
+
+
+def test_clipping_is_refused_in_a_batch_of_one_row():
+    with pytest.raises(sl.SplitlabError, match="the gradient of row 0"):
+        sl.frozen_loss(lambda z: hooked(z * 2, CHANGES["clipped"]).square().sum(1), rows(1))
+
+
+@pytest.mark.parametrize("count", [1, 2, 8])
+@pytest.mark.parametrize("how", [Steered.apply, hooked])
+def test_a_linear_change_of_each_rows_own_gradient_is_exact(how, count):
+    back = mlp()
+
+    def fn(z):
+        return how(back(z + (z.round() - z).detach()), lambda grad: -0.3 * grad).square().sum(1)
+
+    assert_like_plain(fn, rows(count))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("noise", [nn.Identity(), nn.Dropout()], ids=["plain", "dropout"])
+def test_rounding_and_dropout_arent_taken_for_a_mixing_backward(noise, dtype):
+    back = mlp(nn.ReLU(), noise, nn.Linear(8, 8), nn.ReLU())
+
+    def fn(z, y):
+        return F.cross_entropy(50 * back(Steered.apply(z, torch.neg)), y, reduction="none")
+
+    for _ in range(20):
+        with torch.autocast("cpu", dtype):
+            losses = sl.frozen_loss(fn, rows(4), torch.randint(3, (4,)))
+        assert losses.isfinite().all()
+
+
+@pytest.mark.parametrize(
+    ("width", "wrap", "chunks", "expected"),
+    [
+        (8, torch.clone, None, [2, 30]),
+        (2**15, torch.clone, None, [2, 4, 4, 4, 4, 4, 4, 4, 2]),
+        (2**17, torch.clone, None, [2] * 16),
+        (8, lambda z: Steered.apply(z, torch.clone), None, [2] * 16),  # It could hide any amount of memory.
+        (8, torch.clone, 16, [2] * 16),
+    ],
+)
+def test_by_default_only_small_chunks_are_joined(width, wrap, chunks, expected):
+    sizes, z = [], torch.randn(32, width, requires_grad=True)
+    losses = sl.frozen_loss(lambda z: sizes.append(len(z)) or wrap(z).sin().sum(1), z, chunks=chunks, check=False)
+    losses.sum().backward()
+    assert sizes == expected
+    torch.testing.assert_close(z.grad, z.detach().cos())
+
+
+def test_an_ordinary_back_end_runs_backward_once_a_row():
+    back, z, sizes = mlp(), rows(), []
+    gradient = torch.ops.aten.tanh_backward.default
+
+    class Counting(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            sizes.extend([len(args[0])] if func is gradient else [])
+            return func(*args, **(kwargs or {}))
+
+    with Counting():
+        sl.frozen_loss(lambda z: back(z).sum(1), z, chunks=8)
+    assert sizes == [1] * 8

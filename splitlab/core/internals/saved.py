@@ -56,10 +56,8 @@ def saved_slots(node: Node) -> list[Slot]:
 
 def is_packed(node: Node) -> bool:
     """Whether a saved-tensor hook may have packed something of an unfreed node. Far quicker than its slots."""
-    for name in _slot_names(type(node)):  # type: ignore[arg-type]
-        if getattr(getattr(node, _RAW + name), "unpack_hook", True) is not None:
-            return True
-    return False
+    names = _slot_names(type(node))  # type: ignore[arg-type]
+    return any(getattr(getattr(node, _RAW + name), "unpack_hook", True) is not None for name in names)
 
 
 def overwritten(node: Node, slot: Slot) -> bool:
