@@ -37,9 +37,6 @@ class Product:
     grad: Tensor
     transposed: bool = False
 
-    def factors(self) -> tuple[Tensor, Tensor]:
-        return (self.grad.T, self.input.x) if self.transposed else (self.input.x.T, self.grad)
-
     def t(self) -> "Product":
         return Product(self.input, self.grad, not self.transposed)
 
@@ -49,7 +46,9 @@ Passage = Callable[[dict[int, Share]], Mapping[int, Share]]
 
 
 def dense(share: Share) -> Tensor:
-    return torch.mm(*share.factors()) if isinstance(share, Product) else share
+    if isinstance(share, Product):
+        return share.grad.T.mm(share.input.x) if share.transposed else share.input.x.T.mm(share.grad)
+    return share
 
 
 def added(first: Tensor, second: Tensor) -> Tensor:
@@ -95,8 +94,8 @@ def norm(share: Share) -> float:
     grad = dense(share)
     if grad.layout != torch.strided:
         grad = grad.to_sparse().coalesce().values()
-    if grad.dtype not in (torch.float32, torch.float64):
-        grad = grad.abs().float() if grad.itemsize < 16 else grad.abs()
+    if grad.is_complex() or grad.itemsize < 4:
+        grad = grad.abs() if grad.is_complex() else grad.float()
     # torch.linalg.vector_norm adds the squares one after another: over millions of them, float32 loses whole percents.
     square = (grad * grad).sum().item()
     if 1e-30 < square < math.inf:

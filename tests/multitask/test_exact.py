@@ -185,16 +185,40 @@ def test_sparse_gradients(tied, update):
 
 
 @pytest.mark.parametrize("size", [1e-25, 1.0, 1e25])
-@pytest.mark.parametrize("rows", [2, 200])
+@pytest.mark.parametrize("rows", [2, 150, 400])
 def test_float32_norms_hold_at_any_scale_and_when_rows_cancel(size, rows):
-    layer = nn.Linear(50, 50, bias=False)
-    x = torch.randn(1, 50) + 1e-3 * torch.randn(rows, 50)
+    layer = nn.Linear(300, 300, bias=False)
+    x = torch.randn(1, 300) + 1e-3 * torch.randn(rows, 300)
     h = layer(x)
     losses = [size * h.square().mean(), size * (h[::2] - h[1::2]).sum()]
     expected = [torch.autograd.grad(loss, layer.weight, retain_graph=True)[0].double().norm() for loss in losses]
     torch.testing.assert_close(
         torch.stack(sl.task_grad_norms(losses, layer)).double(), torch.stack(expected), rtol=1e-3, atol=0
     )
+
+
+@pytest.mark.parametrize("route", [*ROUTES, "measure"])
+@pytest.mark.parametrize("twist", ["none", "used twice", "hook"])
+@pytest.mark.parametrize("rows", [1, 64, 150])
+def test_a_layer_that_is_wider_than_the_batch(rows, twist, route):
+    layer, x = nn.Linear(280, 300).double(), torch.randn(rows, 280, dtype=torch.float64)
+    heads = [lambda h, w=w: (h @ w).square().mean() for w in torch.randn(3, 300, dtype=torch.float64)]
+    if twist == "hook":
+        layer.weight.register_hook(lambda grad: grad.tril())
+
+    def features():
+        return layer(layer(x)[:, :280] if twist == "used twice" else x).relu()
+
+    h = features()
+    losses = [head(h) for head in heads]
+    expected, gradnorm = plain_norms(losses, list(layer.parameters())), sl.GradNorm(layer)
+    if route == "measure":
+        found = torch.stack(sl.task_grad_norms(losses, layer)).tolist()
+        assert layer.weight.grad is None
+    else:
+        gradnorm.backward(losses) if route == "backward" else gradnorm.backward_heads(features(), heads)
+        found = gradnorm.history[0].norms
+    assert found == approx(expected, rel=1e-12)
 
 
 def test_task_grad_norms_at_an_activation():

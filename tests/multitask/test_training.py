@@ -89,6 +89,15 @@ def test_heads_run_once_each_with_no_retain_graph_and_flat_memory(monkeypatch):
     assert peaks[1] < 1.01 * peaks[0]
 
 
+def test_a_layer_that_is_used_many_times_costs_no_gradient_a_use():
+    layer, h = nn.Linear(200, 200), torch.randn(2, 200)
+    for _ in range(50):
+        h = layer(h).tanh()
+    with sl.track_memory() as memory:
+        sl.GradNorm(layer).backward([h.square().mean(), h.exp().mean()])
+    assert memory.peak < 10 * layer.weight.nbytes
+
+
 def test_a_head_may_change_its_features_in_place():
     layer, x = nn.Linear(3, 3).double(), torch.randn(4, 3, dtype=torch.float64)
     expected = plain_norms([layer(x).relu().sum(), layer(x).square().sum()], list(layer.parameters()))
