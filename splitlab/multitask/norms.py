@@ -5,9 +5,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.function import BackwardCFunction
 
 from ..core.autocast import without_autocast
-from ..core.internals.replay import expected_by, reentrant_checkpoints
+from ..core.internals.replay import expected_by
 from ..core.walk import walk
 from .once import backward_once
 from .shares import by_rows_is_cheaper, norm
@@ -49,11 +50,11 @@ def _plain_norm(name: Name, loss: Tensor, tensors: list[Tensor]) -> float:
 
 
 def _one_pass_is_better(losses: dict[Name, Tensor], tensors: list[Tensor]) -> bool:
-    """``torch.autograd.grad`` can't enter a reentrant checkpoint, and forms a wide Linear's gradient for each task."""
+    """``torch.autograd.grad`` can't see into a Function, such as a checkpoint, and forms each gradient of a Linear."""
     if not all(tensor.is_leaf for tensor in tensors):
         return False
     nodes = walk(loss.grad_fn for loss in losses.values())
-    if reentrant_checkpoints(nodes):
+    if any(isinstance(node, BackwardCFunction) for node in nodes):
         return True
     weights = [tensor for tensor in tensors if tensor.dim() == 2 and tensor.numel() >= _LARGE]
     linears = [node for node in nodes if node.name() in ("AddmmBackward0", "MmBackward0")]

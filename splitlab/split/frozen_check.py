@@ -25,11 +25,11 @@ def check_rows(back_end: BackEnd, args: Any, losses: Tensor, gradients: RowGradi
     count = len(losses)
     group = 1 if count == 1 else min({2, 3, 4} - sizes)
     rows = torch.tensor([count - 1, 0, count // 2, count // 4][:group])
-    # Backward is the true derivative unless something steers it, and only then worth the memory of several rows.
     steering = _Steering()
     fault = _loss_fault(back_end, args, rows, losses, steering if gradients.grads and not back_end.opaque else None)
-    if fault:  # Under a mode, attention layers leave their fast path, which fills padding differently.
+    if fault:  # Make sure without the mode, under which attention leaves a fast path that pads differently.
         fault = _loss_fault(back_end, args, rows, losses, None)
+    # Backward is the true derivative unless something steers it. Only then is it worth the memory of several rows.
     if not fault and gradients.grads and (back_end.opaque or steering.seen):
         fault = _gradient_fault(back_end, args, rows, gradients)
     if fault:

@@ -73,7 +73,8 @@ def test_a_change_that_cant_be_repeated_is_refused_after_a_whole_backward(case):
     assert not gradnorm.history
 
 
-def test_a_home_made_checkpoint_that_hides_a_use_of_shared_is_refused():
+@pytest.mark.parametrize("measure", [False, True])
+def test_a_home_made_checkpoint_that_hides_a_use_of_shared_is_refused(measure):
     model, _, x = twins(Plain)
 
     class Hidden(torch.autograd.Function):
@@ -89,5 +90,6 @@ def test_a_home_made_checkpoint_that_hides_a_use_of_shared_is_refused():
             return ctx.h.grad
 
     features = model.last(Hidden.apply(model.first(x)))
+    losses = [head(features) for head in model.heads]
     with pytest.raises(sl.SplitlabError, match="backward pass of its own"):
-        sl.GradNorm(model.last).backward([head(features) for head in model.heads])
+        sl.task_grad_norms(losses, [model.first, model.last]) if measure else sl.GradNorm(model.last).backward(losses)
