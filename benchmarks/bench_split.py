@@ -1,16 +1,17 @@
-"""Split beside torch.distributed.pipelining, RPC and one process: python -m benchmarks.bench_split [local|link]"""
+"""Split beside torch.distributed.pipelining, RPC and one process: python -m benchmarks.bench_split [PART]"""
 
 import functools
 import subprocess
 import sys
 
 import torch
+from torch import nn
 from torch.nn import functional as F
 
 import splitlab as sl
 from tests.link.hosts import ADDRESSES, listening, two_hosts, why_no_namespaces
 
-from .harness import heading, race, row
+from .harness import growth, heading, race, row
 from .split_peers import RATE, case, rpc_step, second_process
 
 sgd = functools.partial(torch.optim.SGD, lr=RATE)
@@ -73,8 +74,9 @@ def local():
         steps |= {"plain": plain_step("toy"), "cut": plain_step("toy", cut=True)}
         contenders = {name: times(step, 50) for name, step in steps.items()}
         contenders |= {f"pipelining {m}": second.pipeline("toy", "GPipe", m, steps=50) for m in (1, 4)}
-        found = per_step(contenders, 50, rounds=15)
+        found = per_step(contenders | {"by hand": second.pipeline("toy", "hand", 1, steps=50)}, 50, rounds=15)
         row("4-3-1 net", found["split 1"], "pipelining", found["pipelining 1"], 0.5)
+        row("The floor: `send` and `recv` by hand, no checks", found["by hand"], "pipelining", found["pipelining 1"])
         row("4-3-1 net, 4 micro-batches", found["split 4"], "pipelining", found["pipelining 4"], 0.5)
         row("4-3-1 net, `cut`", found["cut"], "uncut", found["plain"])
 
@@ -99,6 +101,42 @@ def local():
             found = per_step({name: times(step, 50) for name, step in steps.items()}, 50, rounds=15)
         row("4-3-1 net", found["split"], "RPC", found["RPC"], 0.5)
         row("4-3-1 net, `place`", found["place"], "RPC", found["RPC"])
+
+
+def scaling():
+    heading("Split, place and cut at ten times the size")
+
+    def step(layers=8, rows=16, **options):
+        model = nn.Sequential(*(nn.Linear(32, 32) for _ in range(layers)))
+        split = sl.Split(model, str(layers // 2), ["cpu", worker], F.mse_loss, sgd, **options)
+        return functools.partial(split.step, torch.rand(rows, 32), torch.rand(rows, 32))
+
+    def outstanding(count):
+        placed, x = sl.place(nn.Linear(32, 32), worker, sgd), torch.rand(16, 32)
+        return lambda: (sum(placed(x).mean() for _ in range(count)).backward(), placed.update())
+
+    def cut(count):
+        leaves = [torch.rand(8, requires_grad=True) for _ in range(count)]
+
+        def call():
+            c = sl.cut(leaves)
+            torch.cat(c.value).sum().backward()
+            c.backward()
+
+        return call
+
+    with sl.spawn() as worker:
+        growth("`Split.step`, layers", step, 40)
+        growth("`Split.step`, rows", lambda rows: step(rows=rows), 4000)
+        growth("`Split.step`, micro-batches", lambda count: step(rows=160, microbatches=count), 8)
+        growth("`Split.state_dict`, layers", lambda layers: trained(step(layers)).state_dict, 40)
+        growth("`place`, outstanding passes", outstanding, 30)
+    growth("`cut`, tensors", cut, 300)
+
+
+def trained(step):
+    step()
+    return step.func.__self__
 
 
 def link():
@@ -127,5 +165,5 @@ def first_host(address, key, *there):
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    for part, *arguments in [sys.argv[1:]] if sys.argv[1:] else [["local"], ["link"]]:
-        {"local": local, "link": link, "first_host": first_host}[part](*arguments)
+    for part, *arguments in [sys.argv[1:]] if sys.argv[1:] else [["local"], ["scaling"], ["link"]]:
+        {"local": local, "scaling": scaling, "link": link, "first_host": first_host}[part](*arguments)

@@ -42,7 +42,30 @@ def case(name):
     return nn.Sequential(OrderedDict(front=front, back=back)), x, y
 
 
+def step_by_hand(name):
+    """The least that two processes can do: one send each way, of a shape known beforehand, and no checks."""
+    model, x, y = case(name)
+    rank, buffer = dist.get_rank(), model.front(x).detach()
+    optimizer = torch.optim.SGD(model[rank].parameters(), lr=RATE)
+
+    def step():
+        if rank == 0:
+            dist.send((h := model.front(x)).detach(), 1)
+            dist.recv(buffer, 1)
+            h.backward(buffer)
+        else:
+            dist.recv(buffer, 0)
+            F.mse_loss(model.back(h := buffer.detach().requires_grad_()), y).backward()
+            dist.send(h.grad, 0)
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return step
+
+
 def pipeline_step(name, schedule, microbatches):
+    if schedule == "hand":
+        return step_by_hand(name)
     model, x, y = case(name)
     rank = dist.get_rank()
     stage = pipelining.PipelineStage(model[rank], rank, 2, torch.device("cpu"))

@@ -1,6 +1,6 @@
 """Keep Ctrl-C, or Jupyter's interrupt, out of the moments when it would leave half a message or half an update."""
 
-import signal
+import _signal as signal  # type: ignore[import-not-found]  # `signal` takes 10 µs a call to try making an enum.
 import threading
 from collections.abc import Callable
 from typing import Any, ClassVar

@@ -1,7 +1,6 @@
 """Dividing a batch into micro-batches, and refusing where that would change the result."""
 
 import copy
-import functools
 from typing import Any
 
 import torch
@@ -28,8 +27,8 @@ def row_count(inputs: Any) -> int:
 def take_rows(inputs: Any, rows: Any) -> Any:
     """Those ``rows`` of each input that has the batch's size. They are copies: a first layer may work in place."""
     size = row_count(inputs)
-    take = functools.cache(lambda tensor: tensor[rows].clone() if tensor.shape[:1] == (size,) else tensor)
-    return map_tensors(take, inputs)
+    taken = {id(tensor): tensor[rows].clone() for tensor in tensors_in(inputs) if tensor.shape[:1] == (size,)}
+    return map_tensors(lambda tensor: taken.get(id(tensor), tensor), inputs)
 
 
 def _divide(inputs: Any, count: int) -> list[Any]:

@@ -1,11 +1,14 @@
 """One batch on its way through a split model's stages and back."""
 
+import functools
 from typing import Any
 
 from torch import Tensor
 
+from ..core.boundary import grad_sources
 from ..core.internals.anatomy import next_birth
 from ..link.codecs import Lossy
+from .engine.deferred import is_worth_deferring
 from .engine.handles import Handle, Outcome, RemoteHandle
 from .engine.losses import Grads, Loss
 from .engine.pipeline import flow
@@ -23,6 +26,8 @@ class Pass:
         self.modules = [partition.stages(*part) for part in parts]
         self.inputs = [Outcome.of(part) for part in parts]
         self.alone = len(parts) == 1
+        self.deferring: set[Handle] = set()
+        """The stages that leave some of their weights' gradients until the previous stage has all of its own."""
         placement.prepare(self.modules[0])
 
     def __enter__(self) -> None:
@@ -38,7 +43,11 @@ class Pass:
             self.placement.seed(handle, own_streams=not self.alone)
         if part == 0 or module is not handle.module:
             self.placement.equip(handle, module)
-        return ("forward", key, *value) if handle.index == 0 else ("forward", key, [self.squeeze(handle, value)], {})
+        if handle.index == 0:
+            return "forward", key, *value
+        if not self.alone and handle in self.placement.remotes and is_worth_deferring(grad_sources(value)):
+            self.deferring.add(handle)
+        return "forward", key, [self.squeeze(handle, value)], {}
 
     def post(self, handle: Handle, *calls: Call) -> Outcome:
         # With one micro-batch the stages take turns, so they can draw from one random stream as the unsplit model does.
@@ -47,13 +56,15 @@ class Pass:
     def forward(self, handle: Handle, part: int, value: Any, key: int | None) -> Outcome:
         return self.post(handle, self.call(handle, part, value, key))
 
-    def defers(self, handle: Handle) -> bool:
-        return isinstance(handle, RemoteHandle) and handle.index > 0 and not self.alone
+    def infer(self) -> Any:
+        """The model's output, with no graph."""
+        [outcome] = flow(self.placement.handles, self.inputs, functools.partial(self.forward, key=None))
+        return outcome.result()
 
     def backward_call(self, handle: Handle, part: int, grads: Grads | None) -> Call:
         # The previous stage idles until the first gradient comes, and this one after the last has gone. Deferring
         # the weights of those two micro-batches shortens both waits, and holds on to little memory.
-        later = self.defers(handle) and part in (0, len(self.inputs) - 1)
+        later = handle in self.deferring and part in (0, len(self.inputs) - 1)
         return "backward", part, grads, False, "later" if later else "now"
 
     def squeeze(self, handle: Handle, value: Any) -> Any:
@@ -78,7 +89,7 @@ class Pass:
             if grads is not None and handle is not last:
                 grads = [grad if grad is None else self.squeeze(handle, grad) for grad in grads]
             outcome = self.post(handle, self.backward_call(handle, part, grads))
-            if part == final and self.defers(handle):
+            if part == final and handle in self.deferring:
                 unfinished.append(self.post(handle, ("weights",)))
             return outcome
 

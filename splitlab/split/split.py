@@ -1,6 +1,7 @@
 """Train one model whose stages are on different devices, in different processes or on different hosts."""
 
 import inspect
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any, Literal
 
@@ -14,7 +15,6 @@ from ..core.nest import map_tensors, tensors_in
 from ..link.codecs import check_codec
 from .engine.losses import Loss
 from .engine.optimizing import MakeOptimizer, MakeScheduler
-from .engine.pipeline import flow
 from .engine.placement import Placement
 from .engine.trainer import Trainer, resolve_places
 from .loss_site import LossSite
@@ -100,23 +100,19 @@ class Split(Trainer):
     def _refuse_hooks_on_tied_weights(self) -> None:
         """Each stage runs a backward pass of its own. This follows the pass, since a loss can tie further weights."""
         ledger, handles = self._placement.ledger, self._placement.handles
-        for name, weight in ledger.parameters.items():
-            if gradient_hooks(weight):
-                users = sum(
-                    any(weight is held for held in h.module.parameters()) for h in handles if h.module is not None
+        hooked = {name: weight for name, weight in ledger.parameters.items() if gradient_hooks(weight)}
+        users = Counter(id(p) for h in handles if hooked and h.module is not None for p in h.module.parameters())
+        for name, weight in hooked.items():
+            if max(users[id(weight)], len(ledger.holders[name])) > 1:
+                raise SplitlabError(
+                    f"{name!r} is used on both sides of a cut, so its gradient hook would see each side's share "
+                    "and never their sum. Remove the hook, or cut where all uses of that weight lie on one side."
                 )
-                if max(users, len(ledger.holders[name])) > 1:
-                    raise SplitlabError(
-                        f"{name!r} is used on both sides of a cut, so its gradient hook would see each side's share "
-                        "and never their sum. Remove the hook, or cut where all uses of that weight lie on one side."
-                    )
 
     def _forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         run = Pass(self._placement, self._partition, [(args, kwargs)])
         with run, self._placement.computing():
-            output = flow(self._placement.handles, run.inputs, lambda h, part, x: run.forward(h, part, x, None))[
-                0
-            ].result()
+            output = run.infer()
         home = next((tensor.device for tensor in tensors_in((args, kwargs))), torch.device("cpu"))
         return map_tensors(lambda tensor: tensor.to(home), output)
 

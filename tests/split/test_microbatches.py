@@ -34,7 +34,7 @@ def test_the_two_processes_work_at_the_same_time(worker):
     assert [span.microbatch for span in there] == [0, 1, 2, 3]
     assert any(a.start < b.end and b.start < a.end for a in here for b in there)
     assert all(a.end <= b.start for a, b in zip(here, there, strict=True))
-    assert {span.kind for span in timeline.spans} == {"forward", "loss", "backward", "weights", "update"}
+    assert {span.kind for span in timeline.spans} == {"forward", "loss", "backward", "update"}
     assert timeline.plot().png().startswith(b"\x89PNG")
 
 
@@ -132,6 +132,7 @@ def test_weight_gradients_that_are_computed_last_are_the_same(worker, kind):
         with torch.autocast("cpu", enabled=kind == "autocast"):
             split.backward(x)
             plain.backward(x, None)
+        assert "weights" in {span.kind for span in split.timeline.spans}
         split.sync()
         assert_same_grads(model, plain.model, 2e-3 if kind == "autocast" else 1e-12)
 

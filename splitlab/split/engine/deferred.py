@@ -14,10 +14,12 @@ from ...core.internals.replay import linear_input, replayer
 from ...core.internals.saved import saved_slots
 from ...core.walk import walk
 
-WORTH_DEFERRING = 1 << 16
-"""Elements in a stage's inputs, below which looking at its graph costs more than it saves."""
-
 _WEIGHT_EDGE = {"AddmmBackward0": 2, "MmBackward0": 1, "ConvolutionBackward0": 1}
+
+
+def is_worth_deferring(inputs: Sequence[Tensor]) -> bool:
+    """With fewer elements in a stage's inputs, looking at its graph costs more than it saves."""
+    return sum(tensor.numel() for tensor in inputs) >= 1 << 16
 
 
 class Deferred:

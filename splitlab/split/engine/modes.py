@@ -1,7 +1,6 @@
 """What a computation reads from its process without being passed it: autocast and the default dtype."""
 
 import contextlib
-from collections.abc import Iterator
 
 import torch
 
@@ -12,11 +11,12 @@ def read_modes() -> dict[str, torch.dtype]:
     return modes if torch.get_default_dtype() is torch.float32 else modes | {"default": torch.get_default_dtype()}
 
 
-@contextlib.contextmanager
-def under_modes(modes: dict[str, torch.dtype]) -> Iterator[None]:
-    torch.set_default_dtype(modes.get("default", torch.float32))
-    with contextlib.ExitStack() as stack:
-        for kind, dtype in modes.items():
-            if kind == "cpu" or (kind == "cuda" and torch.cuda.is_available()):
-                stack.enter_context(torch.autocast(kind, dtype))
-        yield
+def under_modes(modes: dict[str, torch.dtype]) -> contextlib.ExitStack:
+    """Autocast lasts until the result is closed, and the default dtype until the next call."""
+    if (default := modes.get("default", torch.float32)) is not torch.get_default_dtype():
+        torch.set_default_dtype(default)
+    stack = contextlib.ExitStack()
+    for kind, dtype in modes.items():
+        if kind == "cpu" or (kind == "cuda" and torch.cuda.is_available()):
+            stack.enter_context(torch.autocast(kind, dtype))
+    return stack

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from ...core.autocast import without_autocast
 from ...core.boundary import Boundary, continue_backward, grad_sources
-from .deferred import WORTH_DEFERRING, Deferred
+from .deferred import Deferred
 from .losses import Grads
 from .weights import Weights
 
@@ -61,7 +61,7 @@ class Stage(Weights):
         boundary, output = self.graphs[key] if retain_graph else self.graphs.pop(key)
         sources, inputs = grad_sources(output), boundary.leaves if weights == "never" else None
         with without_autocast():
-            if weights == "later" and sum(leaf.numel() for leaf in boundary.leaves) >= WORTH_DEFERRING:
+            if weights == "later":
                 self.deferred.append(Deferred(sources, boundary))
                 inputs = self.deferred[-1].first
             continue_backward(sources, grads, retain_graph, inputs)
