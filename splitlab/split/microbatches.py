@@ -115,7 +115,8 @@ class RowCheck:
         if any(tensor.dim() == 0 for tensor in whole):
             raise SplitlabError(
                 "the model's output holds a number for the whole batch, such as the out.loss that labels= gives, and "
-                f"those of micro-batches can't be joined exactly. Compute it in loss= from the logits. Or: {_WAY_OUT}"
+                "those of micro-batches can't be joined exactly. Compute it in loss= from the logits, or use "
+                "microbatches=1."
             )
         try:
             parts = tensors_in(join([run(slice(0, size // 2)), run(slice(size // 2, None))]))

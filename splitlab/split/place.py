@@ -19,8 +19,8 @@ from ..link.client import Worker
 from ..link.codecs import Lossy, check_codec
 from .engine.handles import RemoteHandle
 from .engine.optimizing import MakeOptimizer, MakeScheduler, check_factories
+from .engine.owner import Owner
 from .engine.placement import Placement
-from .engine.trainer import Owner
 
 
 def place(
@@ -201,7 +201,7 @@ class OnWorker(torch.autograd.Function):
         call, placement = ctx.call, ctx.call.placed._placement
         retain, weights = backward_keeps_graph(), backward_will_run(call.weights)
         sent = [grad if grad is None else Lossy(grad, placement.compress) for grad in grads]
-        with placement.guard(), placement.computing():
+        with placement.guard(), placement.changing_grads(), placement.computing():
             request = "backward", call.key, sent, retain, "now" if weights else "never"
             found = call.handle.post(request, computes=True).result()
             placement.has_grads |= weights

@@ -14,7 +14,7 @@ from . import modules
 
 PARAMETERS, BUFFERS = "_parameters", "_buffers"
 HOOKS = modules.HOOKS
-_OVERRIDE = "_compiled_call_impl"
+_OVERRIDE = modules.OVERRIDE
 BOOKKEEPING = modules.BOOKKEEPING - {"training"} | {_OVERRIDE}
 
 

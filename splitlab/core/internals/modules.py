@@ -10,9 +10,11 @@ from torch.nn.utils import parametrize
 
 _FRESH = vars(nn.Module())
 HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
-_SAVING = ("_state_dict_pre_hooks", "_load_state_dict_pre_hooks")  # Nothing is saved or loaded on a worker.
-BOOKKEEPING = frozenset(_FRESH)
-"""The attributes that every module has."""
+SAVING_HOOKS = ("_state_dict_pre_hooks", "_load_state_dict_pre_hooks")
+_STAYS_HOME = (*SAVING_HOOKS, "__getstate__")  # Nothing is saved or loaded on a worker.
+OVERRIDE = "_compiled_call_impl"
+BOOKKEEPING = frozenset([*_FRESH, "__getstate__"])
+"""The attributes that every module has, or that splitlab gives it."""
 
 
 def lean_state(module: nn.Module) -> dict[str, Any] | None:
@@ -22,13 +24,13 @@ def lean_state(module: nn.Module) -> dict[str, Any] | None:
         return None
     # A parametrized module refuses __getstate__ because its class is made on the fly, which cloudpickle can carry.
     made_up = "parametrizations" in module._modules and parametrize.is_parametrized(module)
-    state = vars(module) if made_up else module.__getstate__()
+    state = vars(module) if made_up else kind.__getstate__(module)
     if type(state) is not dict:
         return None
     return {
         key: value
         for key, value in state.items()
-        if key not in BOOKKEEPING or key == "training" or (value and key not in _SAVING)
+        if key not in BOOKKEEPING or key == "training" or (value and key not in _STAYS_HOME)
     }
 
 

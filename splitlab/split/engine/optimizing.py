@@ -4,6 +4,7 @@ import copy
 import inspect
 from collections.abc import Callable
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
@@ -18,14 +19,28 @@ _MEMBERS = ("params", "param_names")
 def check_factories(optimizer: object, scheduler: object) -> None:
     if not callable(optimizer):
         raise TypeError(
-            f"optimizer is a {type(optimizer).__name__}, but each stage makes its own. Pass a function of the "
-            "parameters, such as functools.partial(torch.optim.SGD, lr=0.1)."
+            f"optimizer is an instance of {type(optimizer).__name__}, but each stage makes its own. Pass a function "
+            "of the parameters, such as functools.partial(torch.optim.SGD, lr=0.1)."
         )
     if scheduler is not None and not callable(scheduler):
         raise TypeError(
             f"scheduler is a {type(scheduler).__name__}, but each stage makes its own. Pass a function of the "
             "optimizer, such as functools.partial(torch.optim.lr_scheduler.StepLR, step_size=100)."
         )
+
+
+def _make(optimizer: MakeOptimizer, named: dict[str, Tensor]) -> torch.optim.Optimizer:
+    try:
+        return optimizer(list(named.items()))
+    except ValueError as error:
+        if "with/without names" not in str(error):
+            raise
+    # A group is empty on this stage. torch takes that for a group without names, and refuses it beside the others.
+    usual = torch.optim.Optimizer.add_param_group
+    with mock.patch.object(
+        torch.optim.Optimizer, "add_param_group", lambda self, group: usual(self, {"param_names": [], **group})
+    ):
+        return optimizer(list(named.items()))
 
 
 class Optimizing:
@@ -52,13 +67,15 @@ class Optimizing:
         cls, named: dict[str, Tensor], optimizer: MakeOptimizer, scheduler: MakeScheduler | None
     ) -> "Optimizing | None":
         """None for a stage with nothing to train."""
+        if not named:
+            return None
         try:
-            made = optimizer(list(named.items())) if named else None
+            made = _make(optimizer, named)
         except ValueError as error:
             if "empty parameter list" in str(error):  # The function left out all of this stage's parameters.
                 return None
             raise
-        return cls(made, {id(tensor): name for name, tensor in named.items()}, scheduler) if named else None  # type: ignore[arg-type]
+        return cls(made, {id(tensor): name for name, tensor in named.items()}, scheduler)
 
     def step(self, schedule: bool) -> None:
         self.optimizer.step()

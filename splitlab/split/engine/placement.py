@@ -17,6 +17,7 @@ from ...link.client import Worker
 from ...link.errors import WorkerLost
 from . import snapshots
 from .optimizing import MakeOptimizer, MakeScheduler
+from .shown import ShownGrads
 from .staging import Place, Staging
 
 
@@ -43,7 +44,9 @@ class Placement(Staging):
         self._snapshot_due = 0.0
         self._attempts = itertools.count()
         self._proven = False
-        self._graded: list[Tensor] = []
+        self._shown: ShownGrads | None = None
+        self.busy = 0
+        """How many guards are open."""
 
     @contextlib.contextmanager
     def guard(self) -> Iterator[None]:
@@ -51,6 +54,7 @@ class Placement(Staging):
         if self.ended:
             raise type(self.ended)(*self.ended.args)
         with Interrupts(allowed=False):
+            self.busy += 1
             try:
                 yield
             except WorkerLost as error:
@@ -63,6 +67,8 @@ class Placement(Staging):
                     f"{self.kind}'s state, which holds the optimizers' too, to a new one on another worker."
                 )
                 raise type(self.ended)(*self.ended.args) from None
+            finally:
+                self.busy -= 1
 
     def prepare(self, modules: Sequence[nn.Module]) -> None:
         """Before a pass: place the stages if this is the first, and catch up with what the user has changed."""
@@ -93,7 +99,7 @@ class Placement(Staging):
 
     def _unplace(self) -> None:
         self._drop_stages()
-        self.has_grads = self._proven = False
+        self.has_grads, self._proven, self._shown = False, False, None
 
     @contextlib.contextmanager
     def computing(self) -> Iterator[None]:
@@ -111,66 +117,62 @@ class Placement(Staging):
     def attempt(self) -> Iterator[None]:
         """A forward and backward pass that adds its gradients to the earlier ones, or leaves no trace."""
         attempt, ledger = next(self._attempts), self.ledger
-        self.check_grads()
-        self.new_timeline()
-        buffers = [(table, dict(table)) for table in ledger.buffer_tables]
-        self.ledger.clear_shown_grads()
-        for handle in self.handles:
-            handle.begin(attempt)
-        try:
-            with self.computing():
-                yield
-                ledger.check_no_gradient_is_stranded()
-        except BaseException:
-            for table, earlier in buffers:
-                table.update(earlier)
-            self.tell("undo", attempt)
-            raise
-        if self.has_grads:
-            self.tell("keep")
-        self.has_grads = True
-        here = (
-            tensor
-            for handle in self.handles
-            if handle not in self.remotes
-            for tensor in handle.stage.parameters.values()
-        )
-        self._graded = [tensor for tensor in here if tensor.grad is not None] if self.remotes else []
+        with self.changing_grads():
+            self.new_timeline()
+            buffers = [(table, dict(table)) for table in ledger.buffer_tables]
+            for handle in self.handles:
+                handle.begin(attempt)
+            try:
+                with self.computing():
+                    yield
+                    ledger.check_no_gradient_is_stranded()
+            except BaseException:
+                for table, earlier in buffers:
+                    table.update(earlier)
+                self.tell("undo", attempt)
+                raise
+            if self.has_grads:
+                self.tell("keep")
+            self.has_grads = True
 
-    def check_grads(self) -> None:
-        if self.has_grads and self._graded and all(tensor.grad is None for tensor in self._graded):
-            raise SplitlabError(
-                "the gradients in this process were cleared, as by model.zero_grad(), but a worker still has its own. "
-                f"Call this {self.kind}'s zero_grad(), which clears both."
-            )
+    @contextlib.contextmanager
+    def changing_grads(self) -> Iterator[None]:
+        """Around all that reads or changes the gradients, so that the user's own edits can be told from these."""
+        if self._shown:
+            self._shown.send_edits(self.kind)
+        self.ledger.clear_shown_grads()
+        try:
+            yield
+        finally:
+            self._shown = ShownGrads(self.ledger, complete=False) if self.has_grads and self.remotes else None
 
     def zero_grad(self) -> None:
         self.tell("zero_grad")
         self.ledger.clear_shown_grads()
-        self.has_grads = False
+        self.has_grads, self._shown = False, None
 
     def clip_grad_norm_(self, max_norm: float, norm_type: float) -> Tensor:
-        self.ledger.sum_tied_grads()
-        norms = {name: norm for found in self.ask("norms", norm_type) for name, norm in found.items()}
-        ordered = [norms[name].cpu() for name in self.ledger.parameters if name in norms]
-        total = torch.linalg.vector_norm(torch.stack(ordered), norm_type) if ordered else torch.tensor(0.0)
-        self.tell("clip", max_norm, total)
+        with self.changing_grads():
+            self.ledger.sum_tied_grads()
+            norms = {name: norm for found in self.ask("norms", norm_type) for name, norm in found.items()}
+            ordered = [norms[name].cpu() for name in self.ledger.parameters if name in norms]
+            total = torch.linalg.vector_norm(torch.stack(ordered), norm_type) if ordered else torch.tensor(0.0)
+            self.tell("clip", max_norm, total)
         return total
 
     def update(self, schedule: bool) -> None:
         """Step every optimizer. Workers aren't waited for, except the first time, when most mistakes show."""
         self.confirm(interruptible=False)  # A step that stopped here would leave its gradients to be counted twice.
-        self.ledger.sum_tied_grads()
-        for remote in self.remotes:
-            seed = ("seed", derive_seed(self.steps, -1, remote.index), ["torch"])
-            remote.order(seed, ("update", schedule))
-        with self._all_or_none():
-            for handle in self.handles:
-                if handle not in self.remotes:
-                    handle.order(("update", schedule))
-        self.ledger.spread_tied_weights()
-        self.ledger.clear_shown_grads()
-        self.steps, self.passes, self.has_grads, self.ledger.outdated = self.steps + 1, 0, False, True
+        with self.changing_grads():
+            self.ledger.sum_tied_grads()
+            for remote in self.remotes:
+                remote.order(("seed", derive_seed(self.steps, -1, remote.index), ["torch"]), ("update", schedule))
+            with self._all_or_none():
+                for handle in self.handles:
+                    if handle not in self.remotes:
+                        handle.order(("update", schedule))
+            self.ledger.spread_tied_weights()
+            self.steps, self.passes, self.has_grads, self.ledger.outdated = self.steps + 1, 0, False, True
         if not self._proven:
             self.confirm()
             self._proven = True
@@ -202,9 +204,12 @@ class Placement(Staging):
         self.confirm()
         start = time.perf_counter()
         doomed = self.ledger.send_edits(thorough=True)
-        if grads and self.has_grads:
-            self.ledger.sum_tied_grads()
-        stages = self.ledger.fetch(doomed, grads and self.has_grads)
+        if grads := grads and self.has_grads:
+            with self.changing_grads():
+                self.ledger.sum_tied_grads()
+        stages = self.ledger.fetch(doomed, grads)
+        if grads:
+            self._shown = ShownGrads(self.ledger, complete=True)
         self.snapshot = snapshots.capture(self.kind, self.model, self.steps, stages)
         self._schedule_snapshot(time.perf_counter() - start)
         if doomed:

@@ -24,8 +24,9 @@ class Scaling:
 
     def unscale(self) -> None:
         if self.finite is None and self.placement.has_grads:
-            self.placement.ledger.sum_tied_grads()
-            self.finite = all(self.placement.ask("unscale", self.scaler.get_scale()))
+            with self.placement.changing_grads():
+                self.placement.ledger.sum_tied_grads()
+                self.finite = all(self.placement.ask("unscale", self.scaler.get_scale()))
 
     def before_update(self) -> None:
         """Drop gradients that have overflowed, and let the scaler know, through a weight that stands for them all."""

@@ -1,8 +1,5 @@
 """The training loop's methods, which Split and Relay share."""
 
-import sys
-import warnings
-import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
@@ -12,15 +9,13 @@ from torch import Tensor, nn
 from ...core.devices import resolve_device
 from ...core.errors import SplitlabError
 from ...link.client import Worker
-from ...link.traffic import Traffic
 from .losses import Loss
 from .optimizing import check_factories
+from .owner import Owner
 from .placement import Placement
 from .scaling import Scaling
 from .staging import Place
 from .timeline import Timeline
-
-_open: "weakref.WeakSet[Owner]" = weakref.WeakSet()
 
 
 def as_call(x: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -37,92 +32,6 @@ def resolve_places(devices: Sequence[Any], count: int, why: str) -> list[Place]:
         if isinstance(worker, Worker):
             worker.connection.check()
     return [device if isinstance(device, Worker) else resolve_device(device) for device in devices]
-
-
-def _catch_up(model: nn.Module, *_: Any) -> None:
-    """Saving the model would store a worker's layers as they once were, and loading it would miss them."""
-    for owner in list(_open):
-        placement = owner._placement
-        if placement.model is model and placement.ledger.outdated and placement.remotes and not placement.ended:
-            owner.sync()
-
-
-class Owner:
-    """Holds a placement, and brings the trained weights home however it ends."""
-
-    _placement: Placement
-
-    def _own(self, placement: Placement) -> None:
-        if not isinstance(placement.snapshot_share, int | float) or not 0 <= placement.snapshot_share <= 1:
-            raise ValueError(f"snapshot_share={placement.snapshot_share!r} must be a share of the time, from 0 to 1.")
-        ours = set(map(id, placement.model.parameters()))
-        # Rerunning a cell opens a second one on the same model, whose newest weights are still on a worker.
-        for other in list(_open):
-            if any(id(parameter) in ours for parameter in other._placement.model.parameters()):
-                other.close()
-        self._placement = placement
-        self._workers = list({place: None for place in placement.places if isinstance(place, Worker)})
-        self._traffic_before = sum((worker.traffic for worker in self._workers), Traffic())
-        model = placement.model
-        self._hooks = model.register_state_dict_pre_hook(_catch_up), model.register_load_state_dict_pre_hook(_catch_up)
-        _open.add(self)
-        for worker in self._workers:
-            worker.tenants.add(self)
-
-    @property
-    def steps(self) -> int:
-        """How many updates the weights have had."""
-        return self._placement.steps
-
-    @property
-    def traffic(self) -> Traffic:
-        """The bytes to and from its workers since it was opened."""
-        return sum((worker.traffic for worker in self._workers), Traffic()) - self._traffic_before
-
-    def clip_grad_norm_(self, max_norm: float, norm_type: float = 2.0) -> Tensor:
-        """Clip by the norm of all its gradients together, as ``torch.nn.utils.clip_grad_norm_`` does, and return it."""
-        with self._placement.guard():
-            return self._placement.clip_grad_norm_(float(max_norm), float(norm_type))
-
-    def step_scheduler(self, *args: Any) -> None:
-        """Step the schedulers by hand: with ``auto_schedule=False``, or to give ReduceLROnPlateau its metric."""
-        if self._placement.scheduler is None:
-            raise SplitlabError("there is no scheduler to step. Pass scheduler= when you open this.")
-        with self._placement.guard():
-            if not self._placement.handles:
-                raise SplitlabError("the schedulers are made at the first step. Run one before stepping them.")
-            self._placement.ask("schedule", *args)
-
-    def learning_rates(self) -> list[list[float]]:
-        """For each stage, the rate of each parameter group. Empty before the first step."""
-        with self._placement.guard():
-            return self._placement.ask("learning_rates")
-
-    def sync(self) -> None:
-        """Put the current weights, buffers and gradients into the user's model."""
-        with self._placement.guard():
-            self._placement.sync(grads=True)
-
-    def close(self) -> None:
-        """Put the trained weights and buffers into the user's model, and free the stages. Workers stay up."""
-        _open.discard(self)
-        for hook in self._hooks:
-            hook.remove()
-        self._placement.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
-    def __del__(self) -> None:
-        # The garbage collector can run this in the middle of a send, which holds the lock.
-        if "_workers" in vars(self) and not sys.is_finalizing() and all(w.connection.idle for w in self._workers):
-            try:
-                self.close()
-            except SplitlabError as error:
-                warnings.warn(f"a {self._placement.kind} was dropped without being closed, and {error}", stacklevel=1)
 
 
 class Trainer(Owner):
@@ -167,7 +76,6 @@ class Trainer(Owner):
                 raise SplitlabError(
                     "there are no gradients to apply. Call backward(x, y) first, or step(x, y) for both."
                 )
-            self._placement.check_grads()
             if self._scaling:
                 self._scaling.before_update()
             self._placement.update(self.auto_schedule)
@@ -177,10 +85,10 @@ class Trainer(Owner):
         with self._placement.guard():
             self._placement.zero_grad()
 
-    def __call__(self, x: Any) -> Any:
-        """``model(x)``, with no graph."""
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """The model's output, with no graph. Call it as you would the model, or with one ``x`` as for :meth:`step`."""
         with self._placement.guard(), torch.no_grad():
-            return self._forward(*as_call(x))
+            return self._forward(*as_call(*args)) if len(args) == 1 and not kwargs else self._forward(args, kwargs)
 
     def train(self, mode: bool = True) -> Self:
         self.model.train(mode)

@@ -87,6 +87,9 @@ class Weights:
             parameter = self.parameters[name]
             parameter.grad = _sum(grad.to(parameter.device), parameter.grad)
 
+    def set_grad(self, name: str, grad: Tensor | None) -> None:
+        self.parameters[name].grad = None if grad is None else grad.to(self.parameters[name].device)
+
     def norms(self, order: float) -> dict[str, Tensor]:
         grads = self.grads(list(self.parameters), take=False)
         return {name: torch.linalg.vector_norm(grad, order) for name, grad in grads.items()}
