@@ -68,12 +68,15 @@ def evaluation_returns_as_many_rows_as_it_is_given():
 
 def tied_weights_train_clip_and_come_home():
     def loss(output, ids):
+        caches.append(output.past_key_values is not None)
         return F.cross_entropy(output.logits.transpose(1, 2), ids)
 
+    caches = []
     model = architectures.gpt2(resid_pdrop=0, embd_pdrop=0, attn_pdrop=0)
     at = ["transformer.h.0", "transformer.h.1"][: dist.get_world_size() - 1]
     batches = [(x, x.pop("labels")) for x in (text(4, 6), text(5, 9), text(4, 4))]
     pipeline, twin = assert_like_unsplit(model, at, loss, batches, microbatches=2)
+    assert sum(caches) == len(batches)  # Only the twin fills one.
     torch.testing.assert_close(pipeline.clip_grad_norm_(0.1), nn.utils.clip_grad_norm_(twin.parameters(), 0.1))
     for module in pipeline.stage, twin:
         torch.optim.SGD(module.parameters(), lr=1.0).step()
@@ -186,6 +189,19 @@ def a_path_that_training_opens_needs_no_second_call():
     assert pipeline.rank or model.calls == 1
 
 
+def a_path_that_ties_a_weight_is_refused_every_time():
+    def forward(self, x):
+        out = self.c(self.b(self.a(x)))
+        return out * self.a.bias if out.abs().max() > 50 else out
+
+    model, (x, y) = net(forward), batch(4)
+    pipeline = Pipeline(model, "b", x, F.cross_entropy)
+    for _ in range(2):
+        with pytest.raises(sl.SplitlabError, match="that input as its example"):
+            pipeline.backward(x * 1e4, y)
+    assert_like_unsplit(model, "b", F.cross_entropy, [(x * 1e4, y), (x, y)])
+
+
 def a_local_function_and_a_transposed_tensor_are_no_obstacle():
     class Activated(nn.Linear):
         def forward(self, x, act):
@@ -214,6 +230,7 @@ ON_TWO = [
     a_gradient_hook_is_exact_or_refused_whichever_rank_has_it,
     batchnorm_that_only_a_later_rank_trains_is_refused_with_micro_batches,
     a_path_that_training_opens_needs_no_second_call,
+    a_path_that_ties_a_weight_is_refused_every_time,
     a_local_function_and_a_transposed_tensor_are_no_obstacle,
 ]
 

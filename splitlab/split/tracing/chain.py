@@ -11,7 +11,7 @@ from ...core.errors import SplitlabError
 from ...core.internals.calls import has_hooks, slots_of
 from ...core.nest import map_tensors, tensors_in
 from .aliases import aliased, check_unwritten
-from .names import nothing_after, out_of_order
+from .names import check_order, nothing_after
 
 _ALIASED = "tensors that share memory"
 _ONLY_READ = frozenset({nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.LayerNorm, nn.GELU, nn.Tanh, nn.Sigmoid})
@@ -77,9 +77,7 @@ class Chain:
 
         layers = flatten("")
         ends = [max(i for i, (name, _) in enumerate(layers, 1) if f"{name}.".startswith(f"{cut}.")) for cut in cuts]
-        for (cut, end), (following, later) in pairwise(zip(cuts, ends, strict=True)):
-            if later <= end:
-                raise out_of_order(cut, following)
+        check_order(cuts, ends)
         if ends[-1] == len(layers):
             raise nothing_after(cuts[-1], [name for name, _ in layers[:-1]])
         self.stages = [Segment(_nested(layers[start:end])) for start, end in pairwise([0, *ends, len(layers)])]

@@ -1,6 +1,7 @@
 """Checking the names of cuts, and saying which would work."""
 
 from collections.abc import Iterable, Sequence
+from itertools import pairwise
 
 from torch import nn
 
@@ -52,11 +53,13 @@ def offer(names: Iterable[str], near: str = "") -> str:
     return f" A cut can follow: {listing(names)}." if names else " This model has no place for a cut."
 
 
-def out_of_order(cut: str, following: str) -> ValueError:
-    return ValueError(
-        f"at lists {following!r} after {cut!r}, but it doesn't end later. List the cuts in the order in which they "
-        "run, with some work between them."
-    )
+def check_order(cuts: Sequence[str], ends: Sequence[float]) -> None:
+    for (cut, end), (following, later) in pairwise(zip(cuts, ends, strict=True)):
+        if later <= end:
+            raise ValueError(
+                f"at lists {following!r} after {cut!r}, but it doesn't end later. List the cuts in the order in which "
+                "they run, with some work between them."
+            )
 
 
 def nothing_after(cut: str, others: Iterable[str]) -> ValueError:

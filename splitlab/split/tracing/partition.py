@@ -1,5 +1,6 @@
 """A model and its cuts, which give the stages for each input."""
 
+import inspect
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -31,6 +32,10 @@ class Partition:
         self.chain = Chain.of(model, self.cuts)
         self.whole = Whole(model, Plan([Cut(name) for name in self.cuts]))
         self.whole.forget = self.forget
+        # A transformers decoder would send every earlier block's keys and values across the cut, for nothing.
+        caches = hasattr(getattr(model, "config", None), "use_cache")
+        takes_flag = caches and "use_cache" in inspect.signature(model.forward).parameters
+        self.training_defaults = {"use_cache": False} if takes_flag else {}
         self._guard = Guard(model)
         self._layout: list[int] | None = None
 

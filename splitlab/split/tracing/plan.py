@@ -3,13 +3,12 @@
 import bisect
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from itertools import pairwise
 from typing import Any
 
 from torch import nn
 
 from ...core.internals.calls import has_hooks, slots_of
-from .names import CannotCut, nothing_after, offer, out_of_order
+from .names import CannotCut, check_order, nothing_after, offer
 from .places import crossing, enclosing, final_call, obstacle, possible
 from .survey import Call, Survey, Value
 from .watcher import dotted, part, tensors_of
@@ -37,8 +36,11 @@ class Cut:
 @dataclass
 class Plan:
     cuts: list[Cut]
-    opened: set[str] = field(default_factory=set)
-    """The modules whose Python a replay runs. It skips the other calls."""
+    opened: dict[str, int] = field(default_factory=dict)
+    """The modules whose Python a replay runs, if they are given at least this many containers. It skips the others.
+
+    So a block that had to be opened for filling a cache is closed again in a pass without one.
+    """
     visible: set[str] = field(default_factory=set)
     """The modules that an opened one may call."""
     known: set[str] = field(default_factory=set, compare=False)
@@ -58,6 +60,9 @@ class Plan:
     effects: bool = False
     """Whether a replay may change Python objects, and so has to be undone."""
 
+    def opens(self, module: str, containers: int) -> bool:
+        return module in self.opened and containers >= self.opened[module]
+
     def locate(self, survey: Survey) -> list[Call]:
         """The calls that the cuts follow."""
         calls = []
@@ -69,25 +74,23 @@ class Plan:
             if call.end == survey.end:
                 raise nothing_after(cut.name, possible(survey))
             calls.append(call)
-        for (cut, call), (following, later) in pairwise(zip(self.cuts, calls, strict=True)):
-            if later.end <= call.end:
-                raise out_of_order(cut.name, following.name)
+        check_order([cut.name for cut in self.cuts], [call.end for call in calls])
         return calls
 
     def learn(self, survey: Survey, also_open: Iterable[str] = ()) -> None:
         stops = self.locate(survey)
-        self._learn_replay(survey, stops, {*self.opened, *also_open})
+        self._learn_replay(survey, stops, set(also_open))
         self._learn_crossings(survey, stops)
         self._learn_owners(survey, [call.end for call in stops])
 
     def _learn_replay(self, survey: Survey, stops: list[Call], wanted: set[str]) -> None:
         """Open the modules around the cuts, those before them that leak, and those that are ``wanted``."""
         early = [*stops, *(call for calls in survey.calls.values() for call in calls if call.start < stops[-1].end)]
+        self.opened |= {outer.name: 0 for call in stops for outer in enclosing(call)}
         for call in early:
-            if leaks := call.leaks or call.name in wanted:
-                self.opened.add(call.name)
-            if leaks or call in stops:
-                self.opened.update(outer.name for outer in enclosing(call))
+            if call.leaks or call.name in wanted or self.opens(call.name, call.containers):
+                for each in (call, *enclosing(call)):
+                    self.opened[each.name] = min(each.containers, self.opened.get(each.name, each.containers))
         self.visible |= {call.name for call in early if call.parent and call.parent.name in self.opened}
         self.visible |= {name for name in self._uncalled(survey) if name not in self.runs}
         self.objects += [new for new in survey.objects.values() if all(new is not old for old in self.objects)]

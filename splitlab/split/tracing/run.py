@@ -125,12 +125,12 @@ class Run(Recorder):
                 result = self._call_open(site, func, args, kwargs)
             else:
                 result = self._replay(site)
-        elif name in self.plan.opened or name not in self.plan.runs:
+        elif self.plan.opens(name, len(given := containers(args, kwargs))) or name not in self.plan.runs:
             if (cut := self.plan.cuts[self.index]).module.startswith(f"{name}."):
                 _refuse_dropped_padding(self.modules[name], cut.name, args, kwargs)
             result = self._call_open(site, func, args, kwargs)
         else:
-            result = self.unwatched(self._call_closed, site, func, args, kwargs)
+            result = self.unwatched(self._call_closed, site, func, args, kwargs, given)
         if not self.muted and name == self.plan.cuts[self.segment].module:
             self._cross()
         return result
@@ -145,9 +145,8 @@ class Run(Recorder):
                 self.ghosts[part(site, index)] = tensor
         return result
 
-    def _call_closed(self, site: str, func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    def _call_closed(self, site: str, func: Callable[..., Any], args: Any, kwargs: Any, given: list[Any]) -> Any:
         """A replay skips it and has only its result, so that must be all that it gives."""
-        given = containers(args, kwargs)
         before, result = fingerprint(given), func(*args, **kwargs)
         if fingerprint(given) != before:
             raise Unforeseen.since(f"{site!r} changes an object that it is given")

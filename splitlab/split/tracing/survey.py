@@ -33,6 +33,7 @@ class Call:
     parent: "Call | None"
     start: int
     end: float = math.inf
+    containers: int = 0  # How many of its arguments are neither tensors nor plain values.
     returned: set["Value"] = dataclasses.field(default_factory=set)
     leaks: bool = False  # It does more than return its result, so a replay can't skip it.
     wrapper: str | None = None  # What it runs inside, if that can't be left half way.
@@ -127,10 +128,10 @@ class Survey(Watcher):
 
     def call(self, site: str, name: str, func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         self._note_attributes(self.scope)
-        call = self.current = Call(name, self.current, self.time, wrapper=_wrapper())
+        given, streams = containers(args, kwargs), python_streams()
+        call = self.current = Call(name, self.current, self.time, containers=len(given), wrapper=_wrapper())
         self.calls[name].append(call)
         # Every block fills a cache if one does. To read it for each would take time with the square of the depth.
-        given, streams = containers(args, kwargs), python_streams()
         kind = type(self.modules[name]), *map(id, given)
         before = None if kind in self._filling else fingerprint(given)
         try:

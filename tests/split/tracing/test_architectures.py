@@ -86,6 +86,15 @@ def test_token_ids_stay_in_the_first_stage_and_tied_weights_are_in_both():
     assert set(front.parameters()) & set(back.parameters()) == {model.lm_head.weight}
 
 
+def test_blocks_that_filled_a_cache_are_skipped_again_in_a_pass_without_one():
+    model, ids = architectures.gpt2(), torch.randint(101, (2, 6))
+    stages = sl.stages(model, "transformer.h.1", ids)
+    assert "attn" in stages[0](ids)[-1]
+    assert "attn" not in stages[0](ids, use_cache=False)[-1]
+    for use_cache in False, True:
+        assert_like_eager(model, stages, ids, use_cache=use_cache)
+
+
 def test_hidden_states_and_attentions_come_from_every_stage():
     model = architectures.gpt2(attn_implementation="eager")
     twin, batch = copy.deepcopy(model), text(2, 5) | {"output_hidden_states": True, "output_attentions": True}

@@ -13,26 +13,27 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
 
-from ..core.autocast import without_autocast
-from ..core.boundary import Boundary, continue_backward, grad_sources
-from ..core.nest import map_tensors
-from .distributed_parcels import size_of, unwrap, wrap
-from .engine.losses import Grads
+from ...core.autocast import without_autocast
+from ...core.boundary import Boundary, continue_backward, grad_sources
+from ...core.nest import map_tensors
+from ..engine.losses import Grads
+from .parcels import size_of, unwrap, wrap
 
-Finish = Callable[[list[Any]], list[Grads]]
+Finish = Callable[[list[Any]], tuple[Tensor, list[Grads]]]
 _TOKEN = 4  # The bytes of one number, which stands for the model's input or output.
 
 
 class Leg:
-    """``parts`` are the micro-batches on the first rank. ``finish`` gives the last one its outputs' gradients."""
+    """``parts`` are the micro-batches on the first rank. ``finish`` gives the last one the loss and its gradients."""
 
-    def __init__(self, stage: nn.Module, count: int, parts: list[Any], finish: Finish) -> None:
+    def __init__(self, stage: nn.Module, count: int, parts: list[Any], finish: Finish | None) -> None:
         self.stage, self.count, self.parts, self.finish = stage, count, parts, finish
         self.grad_mode = torch.is_grad_enabled()
         self.inputs: list[Boundary] = []
         self.outputs: list[Any] = []
-        self.grads: list[Grads] | None = None
-        self.need = 0
+        self.loss: Any = None
+        self.grads: list[Grads] = []
+        self.need = 0  # The bytes of its largest message.
         self.error: Exception | None = None
 
     def forward(self, part: int, message: list[Any], device: torch.device) -> list[Any]:
@@ -49,9 +50,10 @@ class Leg:
 
     def backward(self, part: int, message: list[Grads] | None) -> list[Grads]:
         """On the last rank, which gets no message, the loss is taken once all micro-batches are there."""
-        if message is None and len(self.outputs) == self.count:
-            with torch.enable_grad():
-                self.grads = self.grads or self.finish(self.outputs)
+        if message is None and self.finish and len(self.outputs) == self.count:
+            if not self.grads:
+                with torch.enable_grad():
+                    self.loss, self.grads = self.finish(self.outputs)
             message = [self.grads[part]]
         if not message:
             return []
@@ -59,7 +61,8 @@ class Leg:
             continue_backward(grad_sources(self.outputs[part]), message[0])
         return [self.inputs[part].take_grads()] if self.inputs else []
 
-    def guarded(self, call: Callable[..., list[Any]], *args: Any) -> list[Any]:
+    def guarded(self, call: Callable[..., Any], *args: Any) -> Any:
+        """``call(*args)``, or an empty message once anything has raised."""
         if self.error is None:
             try:
                 return call(*args)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..core.nest import map_tensors, tensors_in
+from ...core.nest import map_tensors, tensors_in
 
 _ALIGN = 16
 EMPTY_SIZE = 256

@@ -1,0 +1,5 @@
+"""The same stages under torchrun, one to a rank, on ``torch.distributed.pipelining``."""
+
+from .pipeline import Pipeline
+
+__all__ = ["Pipeline"]
