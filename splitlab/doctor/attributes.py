@@ -4,10 +4,11 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
 
+from ..core.internals.observing import compiles
 from ..core.internals.tensors import version_of
 from .facts import ON_AN_ALIAS, Leaf, Update
 from .lineage import Alias, union
-from .sites import Origin, Site
+from .sites import Origin, Site, frames
 
 if TYPE_CHECKING:
     from .recorder import Recorder
@@ -33,8 +34,6 @@ def grad_read(recorder: "Recorder", tensor: Tensor, grad: Tensor | None, reader:
 
 def property_set(recorder: "Recorder", name: str, tensor: Tensor, value: Any) -> None:
     leaf = recorder.lineage.leaves.get(tensor)
-    if name == "requires_grad":
-        recorder.lineage.numbers_return()
     if leaf is None:
         alias = recorder.lineage.aliases.get(tensor)
         if name == "requires_grad" and value is False and alias and alias.leaf and not alias.is_grad:
@@ -65,8 +64,10 @@ def overwrite(recorder: "Recorder", leaf: Leaf, site: Site, sources: list[Tensor
     leaf.written, leaf.version = site, version_of(tensor)
     leaf.copied |= copied and not leaf.backwards
     leaf.follows |= bool(recorder.backwards and values & ~leaf.bit)
-    if site.origin is Origin.COMPILED:
+    # A compiled step can lose its hooks and still run as plain Python.
+    if site.origin is Origin.COMPILED or (leaf.holder and not leaf.holder.steps and any(map(compiles, frames()))):
         recorder.blind(site)
+        leaf.changed = True
     if leaf.backwards and (leaf.follows or gradients or leaf.inspected or site.origin is not Origin.USER):
         leaf.changed = True
     if gradients & leaf.bit and leaf.holder is None:

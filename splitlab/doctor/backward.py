@@ -7,7 +7,7 @@ import torch
 
 from ..core.internals.observing import function_of, magnitudes, readable
 from ..core.internals.tensors import version_of
-from .facts import Backward, Graph, Leaf, Taint, merged
+from .facts import CLEAN, Backward, Graph, Leaf, Taint, merged
 from .lineage import mask_of
 from .operations import operands
 from .sites import Origin
@@ -39,14 +39,12 @@ def _prepare(
     recorder: "Recorder", accumulates: bool, args: tuple[Any, ...], kwargs: dict[str, Any], handles: list[Any]
 ) -> Backward:
     lineage, site = recorder.lineage, recorder.sites.here()
-    outputs = operands(args[:1])
+    outputs, site.reached = operands(args[:1]), True
     graph = lineage.graph(output.grad_fn for output in outputs)
     taint: Taint = {}
     for output in outputs:
         node = output.grad_fn
         taint = merged(taint, graph.stamps[node].taint if node else lineage.history(output)[1])
-        if node is None:
-            lineage.numbers_return()
         if node is None and output.requires_grad:
             graph.leaves[lineage.leaves.of(output)] = output
     only = kwargs.get("inputs")
@@ -91,7 +89,7 @@ def _conclude(recorder: "Recorder", backward: Backward, result: Any) -> None:
     if backward.accumulates:
         _measure(backward, managed)
         recorder.step_is_open = True
-        lineage.forget_numbers()
+        lineage.escaped = CLEAN
     elif not managed:
         taint = {lineage.cut(site, "gradient", "autograd.grad"): mask_of(backward.graph.leaves)}
         for grad in operands(result.values() if isinstance(result, dict) else result):

@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 from torch import Tensor
 from torch.autograd.graph import Node
 
-from .sites import Site
+from .sites import Call, Site
 
 ON_AN_ALIAS = ".data.requires_grad"  # How `assigned` hears of that, or of the same on an entry of `state_dict()`.
 How = Literal["detach", "copy", "assign", "discrete", "number", "no_grad", "function", "flat", "gradient"]
@@ -23,6 +23,7 @@ class Cut:
     op: str
     time: int = 0  # When it last ran.
     rejoined: bool = False  # Whether what it cut off was backpropagated as a loss all the same.
+    exits: set[Call] = field(default_factory=set)  # Where those values have become Python or NumPy numbers.
 
 
 Taint = dict[Cut, int]  # For each cut that a value came through, the leaves behind it. Never changed once made.

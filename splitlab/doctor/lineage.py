@@ -16,7 +16,6 @@ from ..core.internals.observing import LeafNode, attach
 from ..core.walk import walk
 from .facts import CLEAN, Cut, Graph, How, Leaf, Stamp, Step, Taint, merged
 from .identity import IdTable
-from .returns import Border
 from .sites import Site
 
 _FLAT = frozenset({"round", "floor", "ceil", "trunc", "fix", "sign"})
@@ -81,9 +80,6 @@ class Lineage:
         self.taints: IdTable[Taint] = IdTable()
         self.aliases: IdTable[Alias] = IdTable()
         self.escaped: Taint = {}  # What has become Python or NumPy numbers, and may have come back.
-        self.logged: Taint = {}  # What `.item()` has taken since numbers last came back.
-        self.numbers: dict[Cut, tuple[float, float]] = {}  # The last float that each has let out, and their sum.
-        self.border: Border | None = None
         self.step = Step(0)
         self.time = 0
         self.key = f"splitlab.diagnose.{next(_recordings)}"
@@ -106,28 +102,6 @@ class Lineage:
         if stamp is None or stamp.mask < 0:
             stamp = self.graph([node], whole=False).stamps[node]
         return stamp.mask, stamp.taint
-
-    def numbers_leave(self, name: str, taint: Taint, value: object) -> None:
-        if name == "item":
-            self.logged = merged(self.logged, taint)
-        else:
-            self.escaped = merged(self.escaped, taint)
-        if isinstance(value, float):
-            for cut in taint:
-                self.numbers[cut] = value, value + self.numbers.get(cut, (0, 0))[1]
-        if self.border:
-            self.border.left(union(taint.values()), value)
-
-    def forget_numbers(self) -> None:
-        self.escaped, self.logged, self.numbers = CLEAN, CLEAN, {}
-
-    def close_border(self) -> None:
-        if self.border:
-            self.border.close()
-        self.border = None
-
-    def numbers_return(self) -> None:
-        self.escaped, self.logged = merged(self.escaped, self.logged), CLEAN
 
     def cut(self, site: Site, how: How, op: str) -> Cut:
         cut = self._cuts.get((site, how)) or self._cuts.setdefault((site, how), Cut(site, how, op))
@@ -203,6 +177,5 @@ class Lineage:
         stamp.mask, stamp.slope, stamp.taint = mask, slope, taint
 
     def close(self) -> None:
-        self.close_border()
         for table in (self.leaves, self.taints, self.aliases):
             table.clear()

@@ -29,7 +29,7 @@ SHAPE_ONLY = names(
     "new new_zeros new_ones new_empty new_full register_hook retain_grad share_memory"
 )
 SECOND_IS_SHAPE = names("to type_as view_as expand_as reshape_as")
-_ESCAPES = names("item tolist numpy array float int bool index")
+_ESCAPES = names("item tolist numpy array float int index")
 _AUGMENTED = names("__setitem__ __iadd__ __isub__ __imul__ __idiv__ __itruediv__ __ipow__ __ifloordiv__ __imod__")
 _ATOMS = frozenset({type(None), bool, int, float, str})
 _SEQUENCES = (list, tuple)
@@ -88,14 +88,12 @@ def follow(
         if id(tensor) in taints and (not tensor.requires_grad or (in_place and recording and tensor is inputs[0])):
             entered = merged(entered, taints[id(tensor)])
 
-    if name in _ESCAPES:
-        if live:
-            entered = lineage.sever(lineage.cut(recorder.sites.here(), "number", name), live)
-        lineage.numbers_leave(name, entered, result)
-    elif lineage.logged and (not inputs or name == "Variable" or float in map(type, args)):
-        lineage.numbers_return()
-    if lineage.border:
-        lineage.border.saw(name, args, inputs, outputs)
+    if name in _ESCAPES and (live or entered):
+        call = recorder.sites.call()
+        entered = lineage.sever(lineage.cut(call.site, "number", name), live) if live else entered
+        lineage.escaped = merged(lineage.escaped, entered)
+        for cut in entered:
+            cut.exits.add(call)
     stamp = None
     for output in outputs:
         if recording and output.requires_grad and not output.is_leaf:

@@ -14,8 +14,9 @@ from ..core.internals.observing import PROFILER_OPS, SET_GRAD_ENABLED, UNSCALE, 
 from .attributes import detaching, grad_read, property_set
 from .backward import run_backward
 from .census import take_census
-from .facts import Holder, Leaf, Step, Update
+from .facts import CLEAN, Holder, Leaf, Step, Update
 from .findings import Findings
+from .flow import Flow
 from .identity import IdTable
 from .lineage import Lineage, mask_of
 from .operations import SHAPE_ONLY, follow
@@ -37,6 +38,7 @@ class Recorder(TorchFunctionMode):
         self.thread = threading.get_ident()
         self.sites = Sites(top)
         self.lineage = Lineage()
+        self.flow = Flow(self.sites)
         self.findings = Findings()
         self.holders: IdTable[Holder] = IdTable()
         self.attributes: IdTable[dict[str, Site]] = IdTable()
@@ -82,8 +84,6 @@ class Recorder(TorchFunctionMode):
             self.guard(self.grad_switched, args[0])
         elif name == UNSCALE:
             self.scales = True
-        elif self.lineage.border and isinstance(result, Tensor):  # `zeros_like` and its kin.
-            self.guard(self.lineage.border.saw, name, (), [], [result])
         return result
 
     @never_compiled
@@ -123,7 +123,7 @@ class Recorder(TorchFunctionMode):
         if self.step_is_open:
             self.emit("step_ended")
             self.lineage.step, self.step_is_open = Step(self.lineage.step.number + 1), False
-        self.lineage.forget_numbers()
+        self.lineage.escaped = CLEAN
 
     def holder_of(self, optimizer: Any, site: Site | None = None) -> tuple[Holder, dict[Leaf, Tensor]]:
         """An optimizer's record, and the leaves that it holds now."""

@@ -9,7 +9,7 @@ import sysconfig
 from collections.abc import Iterator
 from dataclasses import dataclass
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -52,6 +52,24 @@ class Site:
         return self
 
 
+class Span(NamedTuple):
+    """Where an expression is in its file."""
+
+    file: str
+    line: int | None
+    end_line: int | None
+    column: int | None
+    end_column: int | None
+
+
+@dataclass(eq=False, slots=True)
+class Call:
+    """One of the expressions on a site's line, then those of its callers. There is one object for each."""
+
+    site: Site
+    spans: tuple[Span, ...]
+
+
 def _folder(path: str) -> str:
     return os.path.join(path, "")
 
@@ -91,25 +109,36 @@ class Sites:
             self.origins[top.f_code.co_filename] = Origin.USER
         self.start = Site(top.f_code.co_filename, top.f_lineno)
         self.layers: IdTable[Site] = IdTable()
+        self.calls: dict[tuple[Any, ...], Call] = {}
         self._known: dict[tuple[Any, ...], Site] = {}
 
     def here(self, layered: bool = False, frame: FrameType | None = None) -> Site:
+        return self.call(layered, frame).site
+
+    def call(self, layered: bool = False, frame: FrameType | None = None) -> Call:
+        """The running expression. If ``layered``, each layer of an ``nn.Sequential`` gets a site of its own."""
         frame, origins, top, user = frame or sys._getframe(1), self.origins, self.top, Origin.USER
-        lines: list[tuple[str, int]] = []
+        running, steps = [], []
         origin, layer = user, None
         while frame is not None:
             code = frame.f_code
             whose = origins[code.co_filename]
             if whose is user:
-                lines.append((code.co_filename, frame.f_lineno))
-            elif not lines:
+                running.append(frame)
+                steps.append((code.co_filename, frame.f_lineno, frame.f_lasti))
+            elif not running:
                 if whose > origin:
                     origin = whose
                 elif layered and code is _SEQUENTIAL:
                     layer, layered = self.layers.get(locals_of(frame).get("module")), False
             frame = None if frame is top else frame.f_back
-        del lines[_DEPTH:-_DEPTH]
-        return self.site(tuple(lines), origin, layer) if lines else self.start
+        del steps[_DEPTH:-_DEPTH]
+        key = origin, layer, *steps
+        call = self.calls.get(key)
+        if call is None:
+            site = self.site(tuple(step[:2] for step in steps), origin, layer) if steps else self.start
+            call = self.calls[key] = Call(site, tuple(map(_span_of, running)))
+        return call
 
     def site(self, lines: tuple[tuple[str, int], ...], origin: Origin = Origin.USER, layer: Site | None = None) -> Site:
         site = self._known.get((lines, origin, layer))
@@ -143,6 +172,10 @@ class Sites:
     def user_frames(self) -> list[FrameType]:
         """The user's running frames, outermost first."""
         return [frame for frame in frames() if self.origins[frame.f_code.co_filename] is Origin.USER][::-1]
+
+
+def _span_of(frame: FrameType) -> Span:
+    return Span(frame.f_code.co_filename, *list(frame.f_code.co_positions())[frame.f_lasti // 2])
 
 
 def frames() -> Iterator[FrameType]:

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from ..core.internals.observing import lift, never_compiled, remove, scripted_as
+from ..core.internals.observing import break_graph, lift, never_compiled, remove, scripted_as
 from .attributes import assigned
 from .census import take_census
 from .facts import Update
@@ -145,6 +145,8 @@ class Taps(ExitStack):
     @never_compiled
     def _before_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """The step's own operations run unwatched. Its closure, if it has one, is the user's code again."""
+        if torch.compiler.is_compiling() and "differentiable" in getattr(optimizer, "defaults", ()):
+            break_graph()  # Or this hook is compiled away. Such an optimizer's step breaks the graph anyway.
         if not self._watching():
             return None
         if self._step is not None and self._step in frames():  # One optimizer inside another.

@@ -186,16 +186,19 @@ def test_memory_is_bounded_over_ten_thousand_steps():
             optimizer.step()
             loss.item()
 
+    def traced():
+        gc.collect()
+        sys._clear_type_cache()  # It holds up to 4,096 of the attribute names that torch's C++ makes.
+        return tracemalloc.get_traced_memory()[0]
+
     with sl.diagnose() as report:
-        tracemalloc.start()  # From the start: a table that is rebuilt later would otherwise look like growth.
-        steps(5_000)
-        gc.collect()
-        early, _ = tracemalloc.get_traced_memory()
-        steps(5_000)
-        gc.collect()
-        late, _ = tracemalloc.get_traced_memory()
+        tracemalloc.start()
+        steps(1_000)
+        early = traced()
+        steps(9_000)
+        late = traced()
         tracemalloc.stop()
-    assert late - early < 12 * 5_000
+    assert late - early < 9_000  # Less than a byte a step.
     assert (report.backwards, report.updates, report.findings) == (10_000, 10_000, [])
 
 
@@ -277,18 +280,29 @@ def test_the_meta_device_has_no_numbers_to_read():
     assert (report.findings, report.unseen) == ([], [])
 
 
-def test_a_compiled_optimizer_step_counts_as_a_change():
+def train_with_a_compiled_step(kind, clears):
     torch.compiler.reset()
     model = mlp()
-    optimizer = torch.optim.Adam(model.parameters())
+    optimizer = kind(model.parameters())
     step = torch.compile(lambda: optimizer.step(), backend="eager")
     with sl.diagnose() as report:
         for _ in range(3):
-            optimizer.zero_grad()
+            if clears:
+                optimizer.zero_grad()
             model(torch.randn(6, 4)).sum().backward()
             step()
-    # Whether the optimizer's hooks are compiled away, which makes the step unseen, depends on the Python version.
-    assert not report.findings and (report.unseen or report.updates == 3)
+    return report
+
+
+@pytest.mark.parametrize(("clears", "kinds"), [(True, []), (False, ["never-cleared"])])
+def test_a_compiled_optimizer_step_is_seen(clears, kinds):
+    report = train_with_a_compiled_step(torch.optim.Adam, clears)
+    assert (report.updates, [finding.kind for finding in report.findings]) == (3, kinds)
+
+
+def test_a_step_whose_hooks_are_compiled_away_is_named():
+    report = train_with_a_compiled_step(torch.optim.Adafactor, clears=True)
+    assert not report.findings and ["compiled" in place.message for place in report.unseen] == [True]
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script")

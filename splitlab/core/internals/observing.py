@@ -3,6 +3,7 @@
 import contextlib
 import math
 from collections.abc import Callable, Iterator, Sequence
+from types import FrameType
 from typing import Any, TypeVar
 
 import torch
@@ -98,6 +99,16 @@ def never_compiled(function: F) -> F:
     skip = eval_frame._FrameAction.SKIP
     eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(skip, skip))
     return function
+
+
+def compiles(frame: FrameType) -> bool:
+    """Whether this is the call of a function that ``torch.compile`` has wrapped."""
+    return frame.f_code.co_name == "compile_wrapper"
+
+
+def break_graph() -> None:
+    """While ``torch.compile`` is tracing, make it leave the caller to run as plain Python."""
+    torch._dynamo.graph_break()
 
 
 def readable(tensor: Tensor | None) -> bool:

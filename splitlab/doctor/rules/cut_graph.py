@@ -8,7 +8,6 @@ from torch import Tensor
 
 from ..facts import Backward, Cut, Leaf, Update, merged
 from ..lineage import mask_of
-from ..returns import Border
 from .base import Rule
 from .clearing import has_gradient
 from .cuts import blame, explain, widest
@@ -19,17 +18,11 @@ class CutGraph(Rule):
     def start(self) -> None:
         self.recent: deque[Backward] = deque(maxlen=8)
         self.culprits: dict[Leaf, Cut] = {}
-        self.escapes: dict[Leaf, Cut | None] = {}  # None once a step has passed without one.
-        self.suspects = self.returned = 0  # Leaves that have had an escape, and those whose numbers come back.
+        self.escapes: dict[Leaf, list[Cut]] = {}  # What has turned its values into numbers before every step.
 
     def after_backward(self, backward: Backward) -> None:
         if backward.accumulates:
             self.recent.appendleft(backward)
-            if border := self.lineage.border:
-                watching = border.backward()
-                self.returned = (self.returned | border.returned) & ~border.missed
-                if not watching:
-                    self.lineage.close_border()
 
     def before_update(self, update: Update) -> None:
         if update.holder and (update.fed != update.mask or update.holder.steps == 1):
@@ -49,22 +42,20 @@ class CutGraph(Rule):
         for backward in self.recent:
             for cut in widest(backward.taint, mask):
                 self.culprits = {leaf: cut for leaf in starved if leaf.bit & backward.taint[cut]} | self.culprits
-        # Python and NumPy numbers can't be followed. They are suspects only if they left before every step.
         escaped = functools.reduce(merged, [backward.escaped for backward in self.recent])
         cuts = widest(escaped, mask)
         for leaf in starved:
-            if self.escapes.get(leaf, True):
-                self.escapes[leaf] = next((cut for cut in cuts if escaped[cut] & leaf.bit), None)
-        new = mask_of(leaf for leaf in starved if self.escapes[leaf] and leaf not in self.culprits) & ~self.suspects
-        if new:
-            self.suspects |= new
-            self.lineage.border = self.lineage.border or Border()
+            self.escapes[leaf] = [cut for cut in self.escapes.get(leaf, cuts) if escaped.get(cut, 0) & leaf.bit]
+
+    def _returned(self, cuts: list[Cut]) -> list[Cut]:
+        return list(filter(self.recorder.flow.returns, cuts))
 
     def failed(self, backward: Backward, error: Exception) -> None:
         if "does not require grad" not in str(error):
             return
         taint = backward.taint if widest(backward.taint, -1) else backward.escaped
         cuts = widest(taint, mask_of(leaf for leaf in self.leaves if leaf.holder)) or widest(taint, -1)
+        cuts = cuts if taint is backward.taint else self._returned(cuts) or cuts
         frozen = [leaf for leaf in self.leaves if leaf.frozen]
         related = {"Backward fails at": backward.site}
         if cuts:
@@ -79,10 +70,13 @@ class CutGraph(Rule):
     def finish(self, error: BaseException | None) -> None:
         trained = [leaf for leaf in self.leaves if leaf.holder and leaf.signal]
         for leaf in self.unexplained():
-            came_back = leaf.bit & self.returned or not trained
-            cut = self.culprits.get(leaf) or (self.escapes.get(leaf) if came_back else None)
-            if cut and not leaf.backwards and not leaf.given and not (trained and _is_target(leaf, trained)):
-                blame(self.findings, cut, leaf, self.recent[0])
+            if leaf.backwards or leaf.given:
+                continue
+            escapes = self.escapes.get(leaf, [])
+            cuts = [self.culprits[leaf]] if leaf in self.culprits else self._returned(escapes)
+            cuts = cuts if trained else cuts or escapes
+            if cuts and not (trained and _is_target(leaf, trained)):
+                blame(self.findings, cuts[0], leaf, self.recent[0])
 
 
 def _is_target(leaf: Leaf, trained: list[Leaf]) -> bool:

@@ -8,8 +8,7 @@ from torch import Tensor
 
 from ..facts import Backward, Cut, Graph, Leaf, Op, Taint, Update, merged
 from ..operations import names
-from ..returns import Constant
-from ..sites import Origin, Site
+from ..sites import Call, Origin, Site
 from .base import Rule
 from .cuts import explain
 
@@ -24,39 +23,38 @@ class Term(NamedTuple):
 
 
 class DeadTerm(Rule):
-    ops = names("add radd iadd sub rsub isub tensor as_tensor")
+    ops = names("add radd iadd sub rsub isub tensor as_tensor Variable")
 
     def start(self) -> None:
         self.waiting: dict[Site, tuple[int, list[Term]]] = {}
         self.updated = self.consumed = 0
-        self.runs: Counter[Site] = Counter()  # Since the last backward.
-        self.constants: dict[tuple[Site, int], Constant] = {}
-        self.guesses: dict[Cut, Constant] = {}
+        self.runs: Counter[Call] = Counter()  # Since the last backward.
+        self.added: dict[tuple[Call, int], float] = {}  # The number that each run added in the last step.
         self.dead: dict[Cut, tuple[Site, int]] = {}
         self.alive: set[tuple[Site, Cut]] = set()
 
     def op(self, op: Op) -> None:
-        """Look for a number that is added to the loss, and that has left a graph since the last backward."""
+        """Look for a number that is added to the loss, changes from step to step, and has come out of a graph."""
         escaped = self.lineage.escaped
         if not escaped or op.result.numel() != 1 or not op.result.requires_grad:
             return
         plain = op.args[:2] if op.stamp else [op.result]
         values = [value for value in plain if isinstance(value, float) or self._is_constant(value, op)]
-        cuts = [cut for cut in escaped if cut.how != "discrete" and not cut.rejoined]
-        if not values or not cuts:
+        if not values:
             return
-        site = self.recorder.sites.here()
-        self.runs[site] += 1
-        if self.runs[site] > _PER_LINE:
+        call = self.recorder.sites.call()
+        self.runs[call] += 1
+        if self.runs[call] > _PER_LINE:
             return
-        constant = self.constants.setdefault((site, self.runs[site]), Constant())
         value = float(values[0].detach() if isinstance(values[0], Tensor) else values[0])
-        if cut := constant.source(value, sorted(cuts, key=lambda cut: -cut.time), self.lineage.numbers):
-            self.guesses[cut] = constant
+        before, self.added[call, self.runs[call]] = self.added.get((call, self.runs[call]), value), value
+        for cut, mask in escaped.items() if value != before else ():
+            if cut.how == "discrete" or cut.rejoined or self.recorder.flow.uses(cut).isdisjoint(call.spans):
+                continue
             if op.stamp:
-                op.stamp.entered, op.stamp.mask = merged(op.stamp.entered, {cut: escaped[cut]}), -1
-            elif not op.inputs:
-                self.lineage.taints.set(op.result, {cut: escaped[cut]})
+                op.stamp.entered, op.stamp.mask = merged(op.stamp.entered, {cut: mask}), -1
+            else:
+                self.lineage.taints.set(op.result, {cut: mask})
 
     def _is_constant(self, value: object, op: Op) -> bool:
         if not isinstance(value, Tensor) or self.lineage.taints.get(value):
@@ -92,8 +90,6 @@ class DeadTerm(Rule):
     def finish(self, error: BaseException | None) -> None:
         self._judge()
         for cut, (site, mask) in self.dead.items():
-            if cut in self.guesses and not self.guesses[cut].follows(cut):
-                continue
             if not cut.rejoined and (site, cut) not in self.alive and cut.site.origin is Origin.USER:
                 cause, fix = explain(cut)
                 message = f"A term of the loss adds to its value but not to its gradient: {cause}."

@@ -25,7 +25,7 @@ _SIZE_ONE = "Over a dimension of size 1 the result is a constant. Check `dim` an
 _FIXES = {
     **dict.fromkeys(["Round", "Floor", "Ceil", "Trunc", "Sign", "Sgn"], _SMOOTH),
     **dict.fromkeys(["Softmax", "LogSoftmax", "SafeSoftmax", "NativeLayerNorm", "NativeGroupNorm"], _SIZE_ONE),
-    **dict.fromkeys(_PRODUCTS, "The other factor is all zeros. Check how it is made."),
+    **dict.fromkeys(_PRODUCTS, "The other factor is all zeros, or the product underflows. Check their scales."),
 }
 _SATURATED = "Its inputs are all where it is flat. Check their scale and sign, and the operation's limits."
 
