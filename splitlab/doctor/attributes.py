@@ -6,9 +6,10 @@ from torch import Tensor, nn
 
 from ..core.internals.observing import compiles
 from ..core.internals.tensors import version_of
+from ..core.stack import frames
 from .facts import ON_AN_ALIAS, Leaf, Update
 from .lineage import Alias, union
-from .sites import Origin, Site, frames
+from .sites import Origin, Site
 
 if TYPE_CHECKING:
     from .recorder import Recorder

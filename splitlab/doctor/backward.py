@@ -32,7 +32,7 @@ def run_backward(recorder: "Recorder", func: Any, args: tuple[Any, ...], kwargs:
     finally:
         for handle in handles:
             handle.remove()
-        backward.outputs, backward.graph, backward.hooks = [], Graph({}, {}, {}), []
+        backward.outputs, backward.graph, backward.hooks = [], Graph({}, {}), []
 
 
 def _prepare(

@@ -36,6 +36,15 @@ def merged(first: Taint, second: Taint) -> Taint:
     return first | {cut: mask | first.get(cut, 0) for cut, mask in second.items()}
 
 
+def kind_of(node: Node) -> str:
+    """``"Mul"`` for a ``MulBackward0``."""
+    return node.name().partition("Backward")[0]
+
+
+def sources_of(node: Node) -> list[Node | None]:
+    return [source for source, _ in node.next_functions]
+
+
 @dataclass(eq=False)
 class Step:
     """The time between two updates. Only stamps refer to an old step, so it lives as long as any of its graph."""
@@ -148,10 +157,9 @@ class Write:
 
 @dataclass(eq=False, slots=True)
 class Graph:
-    """Nodes in forward order, with their stamps and sources. Rules must not keep one."""
+    """Nodes in forward order, with their stamps. Rules must not keep one."""
 
     stamps: dict[Node, Stamp]
-    sources: dict[Node, list[Node | None]]
     leaves: dict[Leaf, Tensor]
 
 

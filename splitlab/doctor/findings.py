@@ -1,5 +1,6 @@
 """Collects what the rules say: one finding a line, however many steps and parameters it touches."""
 
+import dataclasses
 import linecache
 import sys
 from collections.abc import Iterable, Mapping
@@ -30,7 +31,7 @@ class Findings:
     def __init__(self) -> None:
         self.explained = 0  # The leaves that already have a finding.
         self.unseen: dict[tuple[str, int], Place] = {}
-        self._found: dict[tuple[str, int], tuple[str, Place, str, tuple[Place, ...], dict[Leaf, None]]] = {}
+        self._found: dict[tuple[str, int], tuple[Finding, dict[Leaf, None]]] = {}
 
     def add(
         self,
@@ -43,13 +44,16 @@ class Findings:
     ) -> None:
         key = site.file, site.line
         if key not in self._found:
-            others = [(note, other) for note, other in (related or {}).items() if other]
-            notes = {(other.file, other.line): (other, note) for note, other in reversed(others)}
-            places = tuple(place(*pair) for line, pair in reversed(notes.items()) if line != key)
-            self._found[key] = kind, place(site, message), fix, places, {}
+            places = {key: place(site, message)}
+            for note, other in (related or {}).items():
+                if other:
+                    places.setdefault((other.file, other.line), place(other, note))
+            at, *others = places.values()
+            finding = Finding(kind, at.file, at.line, at.source, message, fix, (), LESSONS[kind], tuple(others))
+            self._found[key] = finding, {}
+        _, affected = self._found[key]
         for leaf in leaves:
             self.explained |= leaf.bit
-            affected = self._found[key][-1]
             if len(affected) < 10_000:
                 affected[leaf] = None
 
@@ -61,14 +65,11 @@ class Findings:
         return bool(self._found)
 
     def written_out(self) -> list[Finding]:
+        """Parameters get their names last, since a later census may know better ones."""
         return [
-            Finding(kind, at.file, at.line, at.source, at.message, fix, _names(leaves), LESSONS[kind], related)
-            for kind, at, fix, related, leaves in self._found.values()
+            dataclasses.replace(finding, parameters=tuple(dict.fromkeys(map(str, leaves))))
+            for finding, leaves in self._found.values()
         ]
-
-
-def _names(leaves: Iterable[Leaf]) -> tuple[str, ...]:
-    return tuple(dict.fromkeys(str(leaf) for leaf in leaves))
 
 
 def place(site: Site, message: str) -> Place:

@@ -6,7 +6,7 @@ import operator
 import weakref
 from collections import deque
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 from torch.autograd.graph import Node
@@ -14,7 +14,7 @@ from torch.autograd.graph import Node
 from ..core.internals.anatomy import birth, next_birth
 from ..core.internals.observing import LeafNode, attach
 from ..core.walk import walk
-from .facts import CLEAN, Cut, Graph, How, Leaf, Stamp, Step, Taint, merged
+from .facts import CLEAN, Cut, Graph, How, Leaf, Stamp, Step, Taint, kind_of, merged, sources_of
 from .identity import IdTable
 from .sites import Site
 
@@ -120,7 +120,7 @@ class Lineage:
 
     def _link(self, cut: Cut, node: Node) -> None:
         # In `soft + (hard - soft).detach()` it is an operand of the source that rejoins the loss.
-        operands = [source for source, _ in node.next_functions] if node.name().startswith("Sub") else []
+        operands = sources_of(node) if kind_of(node) == "Sub" else []
         for candidate in (node, *operands):
             stamp = candidate and candidate.metadata.get(self.key)  # type: ignore[attr-defined]
             if stamp and cut not in stamp.cuts:
@@ -134,47 +134,42 @@ class Lineage:
         def known(node: Node) -> bool:
             return key in node.metadata and node.metadata[key].mask >= 0  # type: ignore[operator, index]
 
-        order = walk(roots, None if whole else known)
-        graph = Graph(dict.fromkeys(order), {}, {})  # type: ignore[arg-type]
-        stamps, sources_of = graph.stamps, graph.sources
-        for node in reversed(order):
-            if type(node) is LeafNode:
-                tensor = node.variable  # type: ignore[attr-defined]
+        graph = Graph({}, {})
+        stamps = graph.stamps
+        users: dict[Stamp, Stamp | None] = {}  # One call can make several nodes, and only the last has been stamped.
+        order: list[Any] = walk(roots, None if whole else known)
+        for node in order:
+            if isinstance(node, LeafNode):
+                tensor = node.variable
                 leaf = self.leaves.of(tensor)
                 leaf.stamp.taint = self.taints.values.get(id(tensor), CLEAN)
-                graph.leaves[leaf], stamps[node], sources_of[node] = tensor, leaf.stamp, []
+                graph.leaves[leaf], stamps[node] = tensor, leaf.stamp
                 continue
-            stamp = stamps[node] = node.metadata.get(key) or self._infer(node, stamps[node])  # type: ignore[attr-defined]
-            sources_of[node] = sources = [source for source, _ in node.next_functions]
-            for source in sources:
-                if source in stamps:
-                    stamps[source] = stamp  # Until its own turn comes: a stamp of one of its users.
-        for node, stamp in stamps.items():
+            stamp = node.metadata.get(key)
+            if stamp is None:
+                stamp = Stamp(None, "", None, 0, CLEAN, CLEAN)
+                attach(node, key, stamp)
+                if birth(node) < self._first_node:
+                    stamp.op = kind_of(node)
+                else:
+                    users[stamp] = None
+            stamps[node] = stamp
             if stamp.mask < 0:
-                self._summarize(stamp, map(stamps.get, sources_of[node]))  # type: ignore[arg-type]
+                mask, slope, taint = 0, 0, stamp.entered
+                for edge in node.next_functions:
+                    if source := stamps.get(edge[0]):
+                        mask, slope = mask | source.mask, slope | source.slope
+                        if source.taint:
+                            taint = merged(taint, source.taint)
+                        if source in users:
+                            users[source] = users[source] or stamp
+                if stamp.op in _FLAT and stamp.site:
+                    slope, taint = 0, merged(taint, {self.cut(stamp.site, "flat", stamp.op): mask})
+                stamp.mask, stamp.slope, stamp.taint = mask, slope, taint
+        for stamp, user in reversed(users.items()):
+            user = user or Stamp(None, "an operation", self.step, self.time, CLEAN, CLEAN)
+            stamp.site, stamp.op, stamp.step, stamp.time = user.site, user.op, user.step, user.time
         return graph
-
-    def _infer(self, node: Node, user: Stamp | None) -> Stamp:
-        """One call can make several nodes, and only the last has been stamped."""
-        if birth(node) < self._first_node:
-            stamp = Stamp(None, node.name(), None, 0, CLEAN, CLEAN)
-        elif user is None:
-            stamp = Stamp(None, node.name(), self.step, self.time, CLEAN, CLEAN)
-        else:
-            stamp = Stamp(user.site, user.op, user.step, user.time, CLEAN, CLEAN)
-        attach(node, self.key, stamp)
-        return stamp
-
-    def _summarize(self, stamp: Stamp, sources: Iterable[Stamp | None]) -> None:
-        mask, slope, taint = 0, 0, stamp.entered
-        for source in sources:
-            if source:
-                mask, slope = mask | source.mask, slope | source.slope
-                if source.taint:
-                    taint = merged(taint, source.taint)
-        if stamp.op in _FLAT and stamp.dims >= 0 and stamp.site:
-            slope, taint = 0, merged(taint, {self.cut(stamp.site, "flat", stamp.op): mask})
-        stamp.mask, stamp.slope, stamp.taint = mask, slope, taint
 
     def close(self) -> None:
         for table in (self.leaves, self.taints, self.aliases):

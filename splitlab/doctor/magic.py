@@ -1,9 +1,9 @@
 """``%%diagnose``, after ``%load_ext splitlab``."""
 
 import ast
-import sys
 from typing import Any
 
+from ..core.stack import frames
 from .findings import cell_label
 from .session import diagnose
 
@@ -33,10 +33,8 @@ def load_ipython_extension(shell: Any) -> None:
 def _compile(shell: Any, cell: str) -> tuple[Any, Any]:
     """The cell's statements and its last expression, under the number of the cell that is running."""
     source = shell.transform_cell(cell)
-    frame: Any = sys._getframe()
-    while frame and cell_label(shell, frame.f_code.co_filename) == frame.f_code.co_filename:
-        frame = frame.f_back
-    label = cell_label(shell, frame.f_code.co_filename) if frame else ""
+    files = [frame.f_code.co_filename for frame in frames()]
+    label = next((cell_label(shell, file) for file in files if cell_label(shell, file) != file), "")
     file = shell.compile.cache(source, int("".join(filter(str.isdigit, label)) or shell.execution_count))
     tree = shell.transform_ast(shell.compile.ast_parse(source, file))
     shown = tree.body and isinstance(tree.body[-1], ast.Expr) and not cell.rstrip().endswith(";")

@@ -115,7 +115,7 @@ def _stamp(
     node: Any = output.grad_fn
     if lineage.key in node.metadata:
         return None
-    site = recorder.sites.here(name not in _LAYERS, caller)
+    site = recorder.sites.call(name not in _LAYERS, caller).site
     if site.origin is Origin.COMPILED:
         recorder.blind(site)
     stamp = Stamp(site, name, lineage.step, lineage.time, entered, entered, output.dim())

@@ -108,11 +108,8 @@ class Report:
 
 
 def _where(place: Place | Finding) -> str:
-    return (
-        f"{place.file}, line {place.line}"
-        if place.file.startswith(("Cell ", "This cell"))
-        else f"{place.file}:{place.line}"
-    )
+    in_a_cell = place.file.startswith(("Cell ", "This cell"))
+    return f"{place.file}, line {place.line}" if in_a_cell else f"{place.file}:{place.line}"
 
 
 def _count(number: int, noun: str, plural: str = "s") -> str:

@@ -11,7 +11,8 @@ from typing import Any
 from torch import Tensor, nn, optim
 
 from ..core.internals.observing import members_of
-from .sites import Origin, Sites, locals_of
+from ..core.stack import locals_of
+from .sites import Origin, Sites
 
 _BUDGET = 50_000  # Objects a search.
 _WIDTH, _TAIL = 512, 16  # A longer container is probably data: only its newest items are searched.

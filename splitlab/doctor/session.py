@@ -51,11 +51,8 @@ class Diagnosis:
         self._undo.close()
         recorder.guard(recorder.emit, "finish", error if isinstance(error, Exception) else None)
         report.findings, report.unseen = recorder.findings.written_out(), list(recorder.findings.unseen.values())
-        report.backwards, report.updates, report.finished = (
-            sum(count for count, _ in recorder.backwards.values()),
-            recorder.updates,
-            True,
-        )
+        report.backwards = sum(count for count, _ in recorder.backwards.values())
+        report.updates, report.finished = recorder.updates, True
         recorder.close()
         if error is not None and not (isinstance(error, SystemExit) and error.code in (None, 0)):
             report.raised = type(error).__name__

@@ -6,13 +6,13 @@ import itertools
 import os
 import sys
 import sysconfig
-from collections.abc import Iterator
 from dataclasses import dataclass
 from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
 
+from ..core.stack import frames, locals_of
 from .identity import IdTable
 
 _DEPTH = 4  # Lines kept from each end of a call stack, so that recursion makes a bounded number of sites.
@@ -75,6 +75,7 @@ def _folder(path: str) -> str:
 
 
 _TORCH = _folder(os.path.dirname(torch.__file__))
+_STANDARD = _folder(sysconfig.get_path("stdlib")), "<frozen"
 _DOCTOR = _folder(os.path.dirname(__file__))
 _PACKAGE = _folder(os.path.dirname(os.path.dirname(__file__)))
 
@@ -93,8 +94,7 @@ class _Origins(dict[str, Origin]):
         elif "site-packages" in file or "dist-packages" in file:
             origin = Origin.LIBRARY
         else:
-            standard = file.startswith((_folder(sysconfig.get_path("stdlib")), "<frozen"))
-            origin = Origin.TORCH if standard else Origin.USER
+            origin = Origin.TORCH if file.startswith(_STANDARD) else Origin.USER
         self[file] = origin
         return origin
 
@@ -118,15 +118,13 @@ class Sites:
     def call(self, layered: bool = False, frame: FrameType | None = None) -> Call:
         """The running expression. If ``layered``, each layer of an ``nn.Sequential`` gets a site of its own."""
         frame, origins, top, user = frame or sys._getframe(1), self.origins, self.top, Origin.USER
-        running, steps = [], []
-        origin, layer = user, None
+        first, steps, origin, layer = frame, [], user, None
         while frame is not None:
             code = frame.f_code
             whose = origins[code.co_filename]
             if whose is user:
-                running.append(frame)
                 steps.append((code.co_filename, frame.f_lineno, frame.f_lasti))
-            elif not running:
+            elif not steps:
                 if whose > origin:
                     origin = whose
                 elif layered and code is _SEQUENTIAL:
@@ -137,7 +135,9 @@ class Sites:
         call = self.calls.get(key)
         if call is None:
             site = self.site(tuple(step[:2] for step in steps), origin, layer) if steps else self.start
-            call = self.calls[key] = Call(site, tuple(map(_span_of, running)))
+            inside = [*itertools.takewhile(lambda outer: outer is not top, frames(first)), top]
+            spans = [_span_of(outer) for outer in inside if outer and origins[outer.f_code.co_filename] is user]
+            call = self.calls[key] = Call(site, tuple(spans))
         return call
 
     def site(self, lines: tuple[tuple[str, int], ...], origin: Origin = Origin.USER, layer: Site | None = None) -> Site:
@@ -175,22 +175,5 @@ class Sites:
 
 
 def _span_of(frame: FrameType) -> Span:
-    return Span(frame.f_code.co_filename, *list(frame.f_code.co_positions())[frame.f_lasti // 2])
-
-
-def frames() -> Iterator[FrameType]:
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
-        yield frame
-        frame = frame.f_back
-
-
-def locals_of(frame: FrameType) -> dict[str, Any]:
-    """A copy of a frame's variables."""
-    snapshot = frame.f_locals
-    variables = dict(snapshot)
-    # Before Python 3.13 a function's frame keeps this snapshot, and so its tensors, until it returns. The frame, this
-    # function and getrefcount make three references: with more, it is the user's own locals().
-    if type(snapshot) is dict and frame.f_code.co_flags & inspect.CO_OPTIMIZED and sys.getrefcount(snapshot) <= 3:
-        snapshot.clear()
-    return variables
+    positions = itertools.islice(frame.f_code.co_positions(), frame.f_lasti // 2, None)
+    return Span(frame.f_code.co_filename, *next(positions))

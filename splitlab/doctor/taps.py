@@ -17,13 +17,14 @@ from torch import Tensor, nn
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from ..core.internals.observing import break_graph, lift, never_compiled, remove, scripted_as
+from ..core.stack import frames
 from .attributes import assigned
 from .census import take_census
 from .facts import Update
 from .lineage import mask_of
 from .operations import follow, operands
 from .recorder import Recorder
-from .sites import Origin, frames
+from .sites import Origin
 
 
 class Taps(ExitStack):
@@ -31,8 +32,8 @@ class Taps(ExitStack):
         super().__init__()
         self.recorder = recorder
         self.open = False
-        self._step: FrameType | None = None
-        self._lifted = False
+        self._step: FrameType | None = None  # The optimizer's step that is running.
+        self._lifted = False  # Whether that step has taken the recorder off the stack of modes.
         self._update: Update | None = None
 
     def install(self) -> None:
@@ -40,9 +41,13 @@ class Taps(ExitStack):
         self._after(nn.Module, "__setattr__", lambda _, *args: assigned(recorder, *args))
         self._swap(nn.Parameter, "__setattr__", self._parameter_setter())
         self._after(nn.Parameter, "__new__", self._parameter_made)
-        self._after(type(torch.autograd.Variable), "__call__", self._variable_made)
-        self._after(torch.inference_mode, "__enter__", lambda *_: recorder.grad_switched(torch.is_grad_enabled()))
-        self._after(torch.inference_mode, "__exit__", lambda *_: recorder.grad_switched(torch.is_grad_enabled()))
+        self._after(
+            type(torch.autograd.Variable),
+            "__call__",
+            lambda made, _, *args: follow(recorder, "Variable", args, {}, made),
+        )
+        for name in ("__enter__", "__exit__"):
+            self._after(torch.inference_mode, name, lambda *_: recorder.grad_switched(torch.is_grad_enabled()))
         self._around(Optimizer, "__init__", self._optimizer_made)
         self._around(Optimizer, "add_param_group", self._add_param_group)
         self._around(Optimizer, "zero_grad", self._zero_grad)
@@ -55,7 +60,10 @@ class Taps(ExitStack):
         recorder.__enter__()
         self.callback(remove, recorder)
         self.open = True
-        self.callback(vars(self).update, open=False, _step=None, _update=None)
+        self.callback(self._stop)
+
+    def _stop(self) -> None:
+        self.open, self._step, self._update = False, None, None
 
     def _watching(self) -> bool:
         return not torch.compiler.is_compiling() and self.open and threading.get_ident() == self.recorder.thread
@@ -75,7 +83,10 @@ class Taps(ExitStack):
     def _swap(self, owner: Any, name: str, function: Callable[..., Any]) -> None:
         own = vars(owner).get(name)
         setattr(owner, name, staticmethod(function) if isinstance(own, staticmethod) else function)
-        self.callback(*((setattr, owner, name, own) if own else (delattr, owner, name)))
+        if own:
+            self.callback(setattr, owner, name, own)
+        else:
+            self.callback(delattr, owner, name)
 
     def _after(self, owner: Any, name: str, observe: Callable[..., None]) -> None:
         def tap(original: Any, *args: Any, **kwargs: Any) -> Any:
@@ -111,9 +122,6 @@ class Taps(ExitStack):
         leaf.copied = any(frame.f_code.co_name in ("__deepcopy__", "_rebuild_parameter") for frame in frames())
         if not leaf.copied:
             follow(self.recorder, "nn.Parameter", args, {}, parameter)
-
-    def _variable_made(self, variable: Tensor, _: type, *args: Any) -> None:
-        follow(self.recorder, "Variable", args, {}, variable)
 
     def _optimizer_made(self, original: Any, *args: Any, **kwargs: Any) -> None:
         try:

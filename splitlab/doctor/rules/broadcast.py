@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from ...core.internals.observing import address_of
-from ..facts import Backward, Op
+from ..facts import Backward, Op, kind_of, sources_of
 from ..identity import IdTable
 from ..operations import names
 from ..sites import Origin, Site
@@ -23,7 +23,7 @@ class Broadcast(Rule):
         self.columns: IdTable[int] = IdTable()  # When each was made from a vector.
         self.sums: IdTable[bool] = IdTable()
         self.outers: dict[Site, tuple[int, ...]] = {}
-        self.target: tuple[Site, int, int] | None = None
+        self.target: tuple[Site, int] | None = None  # Where all the pairs were made without a graph.
 
     def op(self, op: Op) -> None:
         if op.result.is_nested:
@@ -43,7 +43,7 @@ class Broadcast(Rule):
             if op.stamp and op.stamp.site:
                 self.outers[op.stamp.site] = tuple(narrow.shape)
             else:
-                self.target = self.recorder.sites.here(), len(narrow), self.lineage.time
+                self.target = self.recorder.sites.here(), len(narrow)
 
     def _deliberate(self, name: str, column: Tensor, vector: Tensor) -> bool:
         """`a[:, None] - b` asks for all the pairs, and so does the sum of squared norms in a distance matrix."""
@@ -53,15 +53,12 @@ class Broadcast(Rule):
         return bool(just_made or both_sums or address_of(column) == address_of(vector))
 
     def _in_a_loss(self, site: Site, wide: Tensor, narrow: Tensor, op: Op) -> None:
-        assert op.stamp
         if _cross(wide, narrow):
             self._report(site, tuple(narrow.shape), self.lineage.history(op.result)[0])
         elif self.target and wide.shape != narrow.shape:
-            made, rows, _ = self.target
-            if {wide.shape, narrow.shape} <= {(rows, rows), (rows, 1), (rows,)} and (rows, rows) in (
-                wide.shape,
-                narrow.shape,
-            ):
+            made, rows = self.target
+            shapes = {wide.shape, narrow.shape}
+            if (rows, rows) in shapes and shapes <= {(rows, rows), (rows, 1), (rows,)}:
                 self._report(made, (rows,), self.lineage.history(op.result)[0])
 
     def before_backward(self, backward: Backward) -> None:
@@ -72,10 +69,10 @@ class Broadcast(Rule):
         # Averaging the sums or differences themselves is harmless, so note if they are squared or multiplied first.
         direct = dict.fromkeys((output.grad_fn for output in backward.outputs), False)
         for node, stamp in reversed(backward.graph.stamps.items()):
-            kind = node.name().partition("Backward")[0]
+            kind = kind_of(node)
             if node in direct and kind in _ELEMENTWISE and not (kind in ("Mean", "Sum") and stamp.dims > 0):
                 mixed = direct[node] or (stamp.dims != 0 and kind not in _LINEAR) or kind.endswith("Loss")
-                direct |= dict.fromkeys(backward.graph.sources[node], mixed)
+                direct |= dict.fromkeys(sources_of(node), mixed)
                 if mixed and stamp.site and stamp.site in outers and stamp.dims == len(outers[stamp.site]) + 1:
                     self._report(stamp.site, outers[stamp.site], stamp.mask)
 

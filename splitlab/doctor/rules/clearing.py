@@ -64,9 +64,8 @@ class NeverCleared(Rule):
             elif leaves:
                 message = "This backward adds to gradients left by another network's loss, and the step applies both."
                 fix = "Call `zero_grad()` on these weights' optimizer just before their own backward."
-                self.say(
-                    "never-cleared", site, message, fix, leaves, {"They are left by": by, "And used at": update.site}
-                )
+                related = {"They are left by": by, "And used at": update.site}
+                self.say("never-cleared", site, message, fix, leaves, related)
         self._forget(update.mask)
         self.spent |= update.fed
         if (last := self.last) and last.mask & update.fed and last.mask & ~update.mask:
@@ -139,14 +138,6 @@ class Wiped(Rule):
             elif starved:
                 message = "This clears the gradients between backward and the step, which then has nothing to apply."
             else:
-                message = (
-                    "This clears a backward's gradients before any step has used them: only the last backward counts."
-                )
-            self.say(
-                "wiped-gradient",
-                site,
-                message,
-                "Keep this order: `zero_grad()`, every backward, `step()`.",
-                leaves,
-                related,
-            )
+                message = "This clears a backward's gradients before any step has used them: only the last one counts."
+            fix = "Keep this order: `zero_grad()`, every backward, `step()`."
+            self.say("wiped-gradient", site, message, fix, leaves, related)

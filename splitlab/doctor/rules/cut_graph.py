@@ -11,7 +11,7 @@ from ..lineage import mask_of
 from .base import Rule
 from .clearing import has_gradient
 from .cuts import blame, explain, widest
-from .intent import set_apart
+from .intent import Trained
 
 
 class CutGraph(Rule):
@@ -45,17 +45,15 @@ class CutGraph(Rule):
         escaped = functools.reduce(merged, [backward.escaped for backward in self.recent])
         cuts = widest(escaped, mask)
         for leaf in starved:
-            self.escapes[leaf] = [cut for cut in self.escapes.get(leaf, cuts) if escaped.get(cut, 0) & leaf.bit]
-
-    def _returned(self, cuts: list[Cut]) -> list[Cut]:
-        return list(filter(self.recorder.flow.returns, cuts))
+            if self.escapes.get(leaf) != []:
+                self.escapes[leaf] = [cut for cut in cuts if escaped[cut] & leaf.bit]
 
     def failed(self, backward: Backward, error: Exception) -> None:
         if "does not require grad" not in str(error):
             return
         taint = backward.taint if widest(backward.taint, -1) else backward.escaped
         cuts = widest(taint, mask_of(leaf for leaf in self.leaves if leaf.holder)) or widest(taint, -1)
-        cuts = cuts if taint is backward.taint else self._returned(cuts) or cuts
+        cuts.sort(key=lambda cut: taint is backward.escaped and not self.recorder.flow.returns(cut))
         frozen = [leaf for leaf in self.leaves if leaf.frozen]
         related = {"Backward fails at": backward.site}
         if cuts:
@@ -68,20 +66,13 @@ class CutGraph(Rule):
             self.say("cut-graph", frozen[-1].frozen, message, fix, frozen, related)
 
     def finish(self, error: BaseException | None) -> None:
-        trained = [leaf for leaf in self.leaves if leaf.holder and leaf.signal]
+        returned = functools.cache(self.recorder.flow.returns)
+        trained = Trained([leaf for leaf in self.leaves if leaf.holder and leaf.signal])
         for leaf in self.unexplained():
             if leaf.backwards or leaf.given:
                 continue
             escapes = self.escapes.get(leaf, [])
-            cuts = [self.culprits[leaf]] if leaf in self.culprits else self._returned(escapes)
-            cuts = cuts if trained else cuts or escapes
-            if cuts and not (trained and _is_target(leaf, trained)):
+            cuts = [self.culprits[leaf]] if leaf in self.culprits else list(filter(returned, escapes))
+            cuts = cuts if trained.mask else cuts or escapes
+            if cuts and not (trained.mask and trained.has_target(leaf)):
                 blame(self.findings, cuts[0], leaf, self.recent[0])
-
-
-def _is_target(leaf: Leaf, trained: list[Leaf]) -> bool:
-    """A target network or a moving average is in the optimizer only because its parent module is."""
-    twins = (other for other in trained if (other.shape, other.layer) == (leaf.shape, leaf.layer))
-    deep_copy = leaf.copied and not leaf.written and any(not twin.copied for twin in twins)
-    deep_copy |= leaf.twinned and any(other.twinned for other in trained)
-    return leaf.follows or deep_copy or set_apart(leaf, trained)

@@ -4,6 +4,7 @@ from ..facts import Backward, Cut, Leaf, Taint
 from ..findings import Findings
 from ..sites import Origin
 
+SMOOTH = "Use a smooth stand-in, or the straight-through form `x + (hard - x).detach()`."
 _EXPLANATIONS = {
     "detach": (
         "`.{op}` hands on the values without their graph",
@@ -35,7 +36,7 @@ _EXPLANATIONS = {
     ),
     "flat": (
         "`{op}` is flat almost everywhere, so the gradient through it is zero",
-        "Use a smooth stand-in, or the straight-through form `x + (hard - x).detach()`.",
+        SMOOTH,
     ),
     "gradient": (
         "`{op}` gives a gradient that has no graph of its own",

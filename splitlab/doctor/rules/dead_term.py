@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from ..facts import Backward, Cut, Graph, Leaf, Op, Taint, Update, merged
+from ..facts import Backward, Cut, Graph, Leaf, Op, Taint, Update, kind_of, merged, sources_of
 from ..operations import names
 from ..sites import Call, Origin, Site
 from .base import Rule
@@ -104,11 +104,11 @@ def _terms(graph: Graph, outputs: list[Tensor]) -> Iterator[Term]:
         if node is None or node in seen:
             continue
         seen.add(node)
-        stamp, sources = graph.stamps[node], graph.sources[node]
+        stamp, sources = graph.stamps[node], sources_of(node)
         stamp.is_term = True
         for cut in stamp.cuts:
             cut.rejoined = True
-        kind = node.name().partition("Backward")[0]
+        kind = kind_of(node)
         scales = (kind == "Mul" and (None in sources or len(sources) == 1)) or (kind == "Div" and not any(sources[1:]))
         if kind not in _SUMS and kind not in _PASSES and not scales:
             yield Term(stamp.slope, stamp.taint)

@@ -5,7 +5,7 @@ from torch.autograd.graph import Node
 
 from ...core.internals.saved import hides_slots, saved_slots
 from ...core.walk import walk
-from ..facts import Backward
+from ..facts import Backward, sources_of
 from ..scope import search
 from ..sites import Site
 from .base import Rule
@@ -52,7 +52,7 @@ def carried_over(backward: Backward, towards: Node) -> Node | None:
 def _entry(backward: Backward, old: set[Node], towards: Node) -> Node | None:
     leading = {towards}
     for node in backward.graph.stamps:
-        if not leading.isdisjoint(backward.graph.sources[node]):
+        if not leading.isdisjoint(sources_of(node)):
             leading.add(node)
     met = walk([output.grad_fn for output in backward.outputs], stop=old.__contains__)
     return max(old.intersection(met, leading), key=lambda node: backward.graph.stamps[node].time, default=None)
@@ -74,7 +74,7 @@ def describe(rule: Rule, backward: Backward, carrier: Node) -> tuple[str, Site]:
             )
             candidates.append((unlike, found))
     best = min(candidates, key=lambda candidate: candidate[0])[1] if candidates else None
-    users = [stamps[node] for node, sources in backward.graph.sources.items() if carrier in sources]
+    users = [stamps[node] for node in stamps if carrier in sources_of(node)]
     if stamp.site is None or all(user.op in _STORES for user in users or [stamp]):
         return f"`{best}`" if best else "a tensor used here", next((u.site for u in users if u.site), backward.site)
     in_module = best and any(link.holds(nn.Module) for link in best.path())

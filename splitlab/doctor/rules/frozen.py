@@ -82,9 +82,7 @@ class NotFrozen(Rule):
         self.drifts.update({site for _, site in moved})
         for leaf, site in moved:
             if self.drifts[site] > 1:
-                message = (
-                    "These weights go on changing: with a `.grad` that isn't None, momentum and decay still apply."
-                )
+                message = "These weights go on changing: unless `.grad` is None, momentum and decay still apply."
                 fix = "Call `requires_grad_(False)` and set their `.grad` to None, or take them out of the optimizer."
                 self.say("not-frozen", site, message, fix, [leaf], {"They change at": update.site})
 

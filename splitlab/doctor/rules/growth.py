@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from torch import Tensor, nn
 
-from ..facts import Stamp, Step
+from ..facts import Stamp, Step, sources_of
 from ..scope import Found, search
 from ..sites import Origin, Site
 from ..tripwire import Tripwire
@@ -85,7 +85,7 @@ class GrowingGraph(Rule):
             crosses = (
                 graph.stamps[source].site is site and graph.stamps[source].step is not stamp.step
                 for node, stamp in graph.stamps.items()
-                for source in filter(None, graph.sources[node])
+                for source in filter(None, sources_of(node))
             )
             size = len({stamp.step for stamp in links}) if any(crosses) else 0
         else:

@@ -1,5 +1,6 @@
 """The operation at which a gradient first turns NaN or infinite."""
 
+import cmath
 import functools
 import math
 from collections.abc import Sequence
@@ -61,9 +62,8 @@ class NonFinite(Rule):
     def op(self, op: Op) -> None:
         if not self.done and not self.first and readable(op.result) and not dispatch_is_watched():
             site = op.stamp.site if op.stamp and op.stamp.site else self.recorder.sites.here()
-            self.forward.append(
-                (Birth(site.layer or site, op.name, "forward" if op.stamp else "data"), _total(op.result))
-            )
+            birth = Birth(site.layer or site, op.name, "forward" if op.stamp else "data")
+            self.forward.append((birth, _total(op.result)))
             if len(self.forward) > 512:
                 self.first, self.forward = _first_bad(self.forward), []
 
@@ -71,9 +71,8 @@ class NonFinite(Rule):
         forward, self.forward, self.sums = self.forward, [], []
         if self.done:
             return
-        self.loss_is_finite = all(
-            math.isfinite(_total(output).item()) for output in backward.outputs if readable(output)
-        )
+        losses = [(_total(out) if out.dim() else out).item() for out in backward.outputs if readable(out)]
+        self.loss_is_finite = cmath.isfinite(sum(losses))
         if not self.loss_is_finite:
             self.first = self._bad_input(backward, self.first or _first_bad(forward))
         for node, stamp in backward.graph.stamps.items():
@@ -123,9 +122,8 @@ class NonFinite(Rule):
         # A GradScaler skips the steps that overflow. That is healthy unless it can never stop doing so.
         if self.pending and not self.done and (not self.clean or error):
             birth = self.pending[0]
-            if not self.recorder.scales or (
-                birth.op in _FIXES and birth.op != "softmax" and not birth.half and self.spoilt > 1
-            ):
+            no_overflow = birth.op in _FIXES and birth.op != "softmax" and not birth.half
+            if not self.recorder.scales or (no_overflow and self.spoilt > 1):
                 self._report(*self.pending)
 
     def _report(self, birth: Birth, mask: int) -> None:
@@ -135,10 +133,8 @@ class NonFinite(Rule):
         elif birth.when in ("forward", "data"):
             message = f"`{birth.op}` gives NaN or infinity in the forward pass, and the loss and the gradients follow."
         else:
-            message, fix = (
-                f"The gradient turns NaN or infinite at `{birth.op}`, whose inputs are already so, or too large.",
-                _GENERAL,
-            )
+            message = f"The gradient turns NaN or infinite at `{birth.op}`, whose inputs are already so, or too large."
+            fix = _GENERAL
         self.say("non-finite", birth.site, message, fix, self.leaves.within(mask))
 
 

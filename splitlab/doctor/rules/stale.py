@@ -82,9 +82,8 @@ class StaleTensor(Rule):
         # Looking at such a gradient is harmless. Computing with the None is what raises.
         if self.non_leaf and "NoneType" in str(error) and not self.findings:
             message = "This is the result of an operation, not a leaf, so backward leaves its `.grad` as None."
-            self.say(
-                "never-updated", self.non_leaf[0], message, _LEAF_LAST, related={"It is read at": self.non_leaf[1]}
-            )
+            made, read = self.non_leaf
+            self.say("never-updated", made, message, _LEAF_LAST, related={"It is read at": read})
         for holder, (steps, rate) in self.still.items():
             if steps > 2 and holder.last and not holder.mask & self.findings.explained:
                 message = f"At a learning rate of {rate:g}, this optimizer's steps change nothing."

@@ -1,6 +1,6 @@
 """Tells an optimizer whose turn hasn't come, like a generator's while its critic warms up, from a forgotten one."""
 
-from ..facts import Backward, Leaf
+from ..facts import Backward, Leaf, sources_of
 from ..lineage import union
 from ..sites import Site
 
@@ -23,7 +23,7 @@ class Turns:
         for node, stamp in graph.stamps.items() if backward.count <= 2 else ():
             if stamp.uses:
                 self._compared |= self._behind.setdefault(stamp.uses, stamp.mask) ^ stamp.mask
-            if stamp.op == "cat" and None in graph.sources[node]:
+            if stamp.op == "cat" and None in sources_of(node):
                 self._compared |= stamp.mask
 
     def cleared(self, mask: int) -> None:

@@ -1,5 +1,6 @@
 """A weight gets gradients, and no optimizer's step ever applies them."""
 
+import functools
 from collections import Counter
 from collections.abc import Mapping
 
@@ -9,7 +10,7 @@ from ..facts import Backward, Hidden, Holder, Leaf, Update
 from ..lineage import mask_of
 from ..sites import Site
 from .base import Rule
-from .intent import BORROWED, left_out_on_purpose, set_apart
+from .intent import BORROWED, Trained
 from .turns import Turns
 
 _IDLE = "gets gradients and never changes"
@@ -49,7 +50,9 @@ class Unheld(Rule):
     def finish(self, error: BaseException | None) -> None:
         stepped = [leaf for leaf in self.leaves if leaf.holder and leaf.holder.steps]
         held, skips = mask_of(stepped), bool(self.findings) or self.recorder.scales
-        trained = [leaf for leaf in self.leaves if leaf.signal and (leaf.changed or leaf.bit & held)]
+        moving = [leaf for leaf in self.leaves if leaf.signal and (leaf.changed or leaf.bit & held)]
+        trained_among = functools.cache(lambda mask: Trained([leaf for leaf in moving if leaf.bit & mask]))
+        trained = trained_among(-1)
         idlers = [holder for holder, (steps, _) in self.idle.items() if steps >= min(2, holder.steps)]
         idlers = [holder for holder in idlers if not holder.mask & self.findings.explained]
         used_once = Counter((leaf.born, leaf.shape) for leaf in self.leaves if leaf.backwards == 1)
@@ -59,19 +62,19 @@ class Unheld(Rule):
             partner = next((other.holder for other in stepped if other.bit & leaf.company), None)
             idler = next((holder for holder in idlers if self.idle[holder][1] & leaf.bit), None)
             if leaf.holder and leaf.holder.clears > 1 and leaf.backwards > 1 and not leaf.inspected:
-                if not skips and not set_apart(leaf, trained):
+                if not skips and not trained.set_apart(leaf):
                     self._never_stepped(leaf, leaf.holder)
-            elif leaf.hidden and leaf.hidden.siblings & held and not set_apart(leaf, trained):
+            elif leaf.hidden and leaf.hidden.siblings & held and not trained.set_apart(leaf):
                 self._unregistered(leaf, leaf.hidden, f"It {_IDLE}.")
             elif leaf.born and leaf.tensor() is None and leaf.backwards == 1 < used_once[leaf.born, leaf.shape]:
                 if (partner or idler) and not leaf.copied and not leaf.inspected:
                     message = "This makes new weights at every step. They get a gradient and are thrown away untrained."
                     self._say(leaf, leaf.born, message, "Build them once, in `__init__`, before the optimizer.")
             elif idler and ((leaf.is_parameter and not partner) or leaf.shape in [own.shape for own in idler.leaves]):
-                if not set_apart(leaf, trained, BORROWED):
+                if not trained.set_apart(leaf, BORROWED):
                     self._wrong_tensors(leaf, idler)
             elif partner and leaf.backwards > 1:
-                self._left_out(leaf, partner, [other for other in trained if other.bit & leaf.company])
+                self._left_out(leaf, partner, trained_among(leaf.company))
 
     def _say(
         self, leaf: Leaf, site: Site | None, message: str, fix: str, related: Mapping[str, Site | None] | None = None
@@ -93,13 +96,12 @@ class Unheld(Rule):
         related = {"It steps at": holder.last, "The weights in use are made at": leaf.born}
         self._say(leaf, holder.site or holder.last, message, fix, related)
 
-    def _left_out(self, leaf: Leaf, holder: Holder, trained: list[Leaf]) -> None:
-        same_model = leaf.model and any(other.model == leaf.model for other in trained)
-        if same_model and leaf.assigned and (holder.site is None or leaf.assigned[1] > holder.time):
+    def _left_out(self, leaf: Leaf, holder: Holder, trained: Trained) -> None:
+        if leaf.model in trained.models and leaf.assigned and (holder.site is None or leaf.assigned[1] > holder.time):
             message = f"This is added or unfrozen after the optimizer was built, so it {_IDLE}."
             fix = "Build the optimizer afterwards, or call `optimizer.add_param_group`."
             self._say(leaf, leaf.assigned[0], message, fix, {"The optimizer is built at": holder.site})
-        elif left_out_on_purpose(leaf, trained):
+        elif trained.leaves_out(leaf):
             return
         elif leaf.holder:
             self._never_stepped(leaf, leaf.holder)

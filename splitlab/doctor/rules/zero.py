@@ -1,4 +1,4 @@
-"""A gradient that is exactly zero at every step, and the operation at which it vanishes."""
+"""A gradient that is exactly zero from the start or from some step on, and the operation at which it vanishes."""
 
 import functools
 from collections.abc import Sequence
@@ -8,26 +8,28 @@ from torch import Tensor
 from torch.autograd.graph import Node
 
 from ...core.internals.observing import function_of, magnitudes, readable
-from ..facts import Backward, Stamp
+from ..facts import Backward, Leaf, Stamp, kind_of, sources_of
 from ..lineage import mask_of
 from ..operations import names
 from ..sites import Origin, Site
 from .base import Rule
 from .custom import backward_site
+from .cuts import SMOOTH
 
 # These add gradients up, and a bias's can cancel by design: before a normalization, or in a critic.
 _ADDERS = names("Add Sub Expand Repeat Mean Sum")
 _BIAS = {"Addmm": 0, "Baddbmm": 0, "Convolution": 2, "NativeBatchNorm": 2, "CudnnBatchNorm": 2, "NativeLayerNorm": 2}
 _LAYERS = names("Mm Addmm Bmm Mv Convolution")
 _PRODUCTS = _LAYERS | {"Mul"}
-_SMOOTH = "Use a smooth stand-in, or the straight-through form `x + (hard - x).detach()`."
 _SIZE_ONE = "Over a dimension of size 1 the result is a constant. Check `dim` and the input's shape."
 _FIXES = {
-    **dict.fromkeys(["Round", "Floor", "Ceil", "Trunc", "Sign", "Sgn"], _SMOOTH),
+    **dict.fromkeys(["Round", "Floor", "Ceil", "Trunc", "Sign", "Sgn"], SMOOTH),
     **dict.fromkeys(["Softmax", "LogSoftmax", "SafeSoftmax", "NativeLayerNorm", "NativeGroupNorm"], _SIZE_ONE),
     **dict.fromkeys(_PRODUCTS, "The other factor is all zeros, or the product underflows. Check their scales."),
 }
 _SATURATED = "Its inputs are all where it is flat. Check their scale and sign, and the operation's limits."
+_ACTIVATIONS = names("Relu Threshold Sigmoid Tanh Hardtanh")
+_DEAD = 4  # Backward passes in a row.
 
 
 class Drain(NamedTuple):
@@ -44,16 +46,26 @@ class ZeroGradient(Rule):
     def start(self) -> None:
         self.drains: dict[Site, list[Drain]] = {}
         self.switches: set[Site] = set()  # Lines that multiply only some branches by zero, as a router does.
+        self.died: dict[Site, tuple[int, int]] = {}  # The leaves whose gradient has become zero, and for how long.
+
+    def after_backward(self, backward: Backward) -> None:
+        before, count = self.died.pop(backward.site, (0, 0))
+        sizes = backward.sizes
+        if 0 in sizes.values():
+            dead = mask_of(leaf for leaf, size in sizes.items() if size == 0 and leaf.signal)
+            # With no later layer that still learns, it is the loss that is satisfied.
+            if any(size != 0 and leaf.upstream & dead for leaf, size in sizes.items()):
+                self.died[backward.site] = dead, count + 1 if dead == before else 1
 
     def before_backward(self, backward: Backward) -> None:
-        if not backward.accumulates or (backward.count > 4 and backward.count.bit_count() > 1):
+        dead, count = self.died.get(backward.site, (0, 0))
+        if not backward.accumulates or (backward.count > 4 and backward.count.bit_count() > 1 and count != _DEAD):
             return
-        silent = mask_of(
-            leaf for leaf in backward.graph.leaves if not leaf.signal and (leaf.is_parameter or leaf.holder)
-        )
+        leaves = backward.graph.leaves
+        silent = dead | mask_of(leaf for leaf in leaves if not leaf.signal and (leaf.is_parameter or leaf.holder))
         drains = self.drains[backward.site] = []
         for node, stamp in backward.graph.stamps.items():
-            kind, sources = node.name().partition("Backward")[0], backward.graph.sources[node]
+            kind, sources = kind_of(node), sources_of(node)
             edges = [index for index, source in enumerate(sources) if source and index != _BIAS.get(kind)]
             # A layer whose input is constant zeros, such as a recurrent cell's first state, has nothing to learn yet.
             if stamp.mask & silent and len(edges) > (kind in _LAYERS) and kind not in _ADDERS:
@@ -89,29 +101,30 @@ class ZeroGradient(Rule):
                 continue
             drain = next((drain for drain in self.drains.get(leaf.last, ()) if drain.mask & leaf.bit), None)
             # A loss weight of zero, or a penalty that isn't active yet, is a choice.
-            if drain is None or (drain.on_scalar and anything_learns and _FIXES.get(drain.kind) is not _SMOOTH):
+            if drain is None or (drain.on_scalar and anything_learns and _FIXES.get(drain.kind) is not SMOOTH):
                 continue
             if drain.op == "mul" and drain.site in self.switches and anything_learns:
                 continue
+            self._report(drain, leaf)
+        for site, (dead, count) in self.died.items():
+            for drain in self.drains[site] if count > _DEAD else ():
+                if drain.kind in _ACTIVATIONS and not drain.mask & (~dead | self.findings.explained):
+                    message = (
+                        f"Every unit of this `{drain.op}` has died: no gradient has got past it for {count} steps."
+                    )
+                    fix = "Lower the learning rate, scale the inputs, or use an activation that is nowhere flat."
+                    self.say("zero-gradient", drain.site, message, fix, self.leaves.within(drain.mask))
+
+    def _report(self, drain: Drain, leaf: Leaf) -> None:
+        if drain.start:
+            message = "These weights all start at zero, so each hides the gradient from the others."
+            fix = "Start them at random values."
+        elif drain.kind == "custom":
+            message, fix = f"`{drain.op}` returns None or zeros.", "Return a gradient for each input that needs one."
+        else:
             message = f"The gradient arrives at `{drain.op}` and leaves it as exactly zero, at every step."
             fix = _FIXES.get(drain.kind, _SATURATED)
-            if drain.kind == "custom":
-                message, fix = (
-                    f"`{drain.op}` returns None or zeros.",
-                    "Return a gradient for each input that needs one.",
-                )
-            if drain.start:
-                message = "These weights all start at zero, so each hides the gradient from the others."
-                self.say(
-                    "zero-gradient",
-                    drain.start,
-                    message,
-                    "Start them at random values.",
-                    [leaf],
-                    {"It vanishes at": drain.site},
-                )
-            else:
-                self.say("zero-gradient", drain.site, message, fix, [leaf])
+        self.say("zero-gradient", drain.start or drain.site, message, fix, [leaf], {"It vanishes at": drain.site})
 
     def _zero_initialization(self, drain: Drain) -> Site | None:
         for leaf in reversed(self.leaves.within(drain.mask)) if drain.kind in _PRODUCTS else ():
