@@ -142,7 +142,7 @@ def interfaces():
         row(f"`%%diagnose`, {case}", times["ours"], "the plain cell", times["plain"])
         with tempfile.TemporaryDirectory() as folder:
             (script := Path(folder, "train.py")).write_text(setup + body)
-            times = race({"plain": command(script), "ours": command("-m", "splitlab", "diagnose", script)}, rounds=1)
+            times = race({"plain": command(script), "ours": command("-m", "splitlab", "diagnose", script)}, rounds=3)
         row(f"`splitlab diagnose`, {case}", times["ours"], "`python SCRIPT`", times["plain"])
 
 

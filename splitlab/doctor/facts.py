@@ -11,7 +11,7 @@ from torch.autograd.graph import Node
 from .sites import Call, Site
 
 ON_AN_ALIAS = ".data.requires_grad"  # How `assigned` hears of that, or of the same on an entry of `state_dict()`.
-How = Literal["detach", "copy", "assign", "discrete", "number", "no_grad", "function", "flat", "gradient"]
+How = Literal["detach", "copy", "assign", "discrete", "number", "no_grad", "sample", "function", "flat", "gradient"]
 
 
 @dataclass(eq=False, slots=True)

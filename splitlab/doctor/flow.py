@@ -31,9 +31,9 @@ class Flow:
             self._uses[leaving] = self._follow(leaving.spans)
         return {span for leaving in cut.exits for span in self._uses[leaving]}
 
-    def returns(self, cut: Cut) -> bool:
-        """Whether those numbers go into a backward or its graph, and so aren't only logged."""
-        return bool(self.uses(cut) & self._in_graph())
+    def returns(self, cut: Cut) -> set[Span]:
+        """Those that take them into a backward or its graph. With none, the numbers are only logged."""
+        return self.uses(cut) & self._in_graph()
 
     def _in_graph(self) -> set[Span]:
         return {span for call in self.sites.calls.values() if call.site.reached for span in call.spans}

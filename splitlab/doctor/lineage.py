@@ -18,7 +18,9 @@ from .facts import CLEAN, Cut, Graph, How, Leaf, Stamp, Step, Taint, kind_of, me
 from .identity import IdTable
 from .sites import Site
 
-_FLAT = frozenset({"round", "floor", "ceil", "trunc", "fix", "sign"})
+# These have a graph, and a gradient of zero.
+_FLAT: dict[str, How] = dict.fromkeys(["round", "floor", "ceil", "trunc", "fix", "sign"], "flat")
+_FLAT["normal"] = "sample"
 _REMEMBERED = 4096  # Records of parameters that have died.
 _RESTING = 256  # A dead leaf's bit is reused after this many others, when the masks that have it are long gone.
 _recordings = itertools.count()
@@ -114,7 +116,7 @@ class Lineage:
         for source in sources:
             mask, behind = self.history(source)
             taint = merged(merged(taint, behind), {cut: mask} if mask else {})
-            if cut.how != "no_grad" and source.grad_fn is not None:
+            if cut.how not in ("no_grad", "sample") and source.grad_fn is not None:
                 self._link(cut, source.grad_fn)
         return taint
 
@@ -164,7 +166,7 @@ class Lineage:
                         if source in users:
                             users[source] = users[source] or stamp
                 if stamp.op in _FLAT and stamp.site:
-                    slope, taint = 0, merged(taint, {self.cut(stamp.site, "flat", stamp.op): mask})
+                    slope, taint = 0, merged(taint, {self.cut(stamp.site, _FLAT[stamp.op], stamp.op): mask})
                 stamp.mask, stamp.slope, stamp.taint = mask, slope, taint
         for stamp, user in reversed(users.items()):
             user = user or Stamp(None, "an operation", self.step, self.time, CLEAN, CLEAN)

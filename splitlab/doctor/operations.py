@@ -29,10 +29,12 @@ SHAPE_ONLY = names(
     "new new_zeros new_ones new_empty new_full register_hook retain_grad share_memory"
 )
 SECOND_IS_SHAPE = names("to type_as view_as expand_as reshape_as")
-_ESCAPES = names("item tolist numpy array float int index")
+_ESCAPES = names("item tolist numpy array float int index")  # These give Python or NumPy numbers.
 _AUGMENTED = names("__setitem__ __iadd__ __isub__ __imul__ __idiv__ __itruediv__ __ipow__ __ifloordiv__ __imod__")
+_ALIASES = names("data detach")
 _ATOMS = frozenset({type(None), bool, int, float, str})
 _SEQUENCES = (list, tuple)
+# Which layer of an `nn.Sequential` runs is slow to find out, and these are seldom to blame.
 _LAYERS = names("linear conv1d conv2d conv3d batch_norm embedding cross_entropy")
 
 
@@ -98,7 +100,7 @@ def follow(
     for output in outputs:
         if recording and output.requires_grad and not output.is_leaf:
             stamp = _stamp(recorder, name, output, live, entered, caller) or stamp
-        elif in_place or not any(output is tensor for tensor in inputs):
+        elif (live or entered or name in _ALIASES) and (in_place or id(output) not in map(id, inputs)):
             _carry(recorder, name, output, inputs, live, entered, in_place)
         if in_place:
             _write(recorder, name, output, inputs[len(outputs) :])
@@ -148,7 +150,7 @@ def _carry(
         taint = merged(taint, lineage.sever(_cut(recorder, name, output), live))
     if taint:
         lineage.taints.set(output, taint)
-    if name in ("data", "detach"):
+    if name in _ALIASES:
         source = inputs[0]
         alias = lineage.aliases.get(source) or Alias(lineage.leaves.get(source))
         lineage.aliases.set(output, alias._replace(untracked=True) if name == "data" else alias)
@@ -159,8 +161,8 @@ def _cut(recorder: "Recorder", name: str, output: Tensor) -> Cut:
     if not torch.is_grad_enabled():
         if in_function_forward():
             return lineage.cut(sites.of_function_call(), "function", name)
-        return lineage.cut(recorder.grad_off or sites.here(), "no_grad", name)
-    how: How = "detach" if name in ("detach", "data") else "copy" if output.is_floating_point() else "discrete"
+        return lineage.cut(*recorder.grad_off or (sites.here(), "no_grad"), name)
+    how: How = "detach" if name in _ALIASES else "copy" if output.is_floating_point() else "discrete"
     return lineage.cut(sites.here(), how, name)
 
 

@@ -14,7 +14,7 @@ from ..core.internals.observing import PROFILER_OPS, SET_GRAD_ENABLED, UNSCALE, 
 from .attributes import detaching, grad_read, property_set
 from .backward import run_backward
 from .census import take_census
-from .facts import CLEAN, Holder, Leaf, Step, Update
+from .facts import CLEAN, Holder, How, Leaf, Step, Update
 from .findings import Findings
 from .flow import Flow
 from .identity import IdTable
@@ -42,7 +42,7 @@ class Recorder(TorchFunctionMode):
         self.findings = Findings()
         self.holders: IdTable[Holder] = IdTable()
         self.attributes: IdTable[dict[str, Site]] = IdTable()
-        self.grad_off: Site | None = None
+        self.grad_off: tuple[Site, How] | None = None
         self.backwards: dict[Site, tuple[int, int]] = {}  # For each line: how many, and the time of the last.
         self.updates = 0
         self.step_is_open = False  # Whether a backward has run since the last update.
@@ -115,7 +115,10 @@ class Recorder(TorchFunctionMode):
 
     def grad_switched(self, enabled: bool) -> None:
         """Keep the outermost line that has gradients switched off."""
-        self.grad_off = None if enabled else self.grad_off or self.sites.of_grad_switch()
+        if enabled:
+            self.grad_off = None
+        elif self.grad_off is None:
+            self.grad_off = self.sites.of_grad_switch(), "sample" if self.sites.could_rsample() else "no_grad"
 
     def update(self, update: Update) -> None:
         self.emit("before_update", update)
@@ -140,7 +143,7 @@ class Recorder(TorchFunctionMode):
     def meet(self, leaves: dict[Leaf, Tensor], mask: int) -> None:
         """Take a census when new parameters turn up: less and less often if they do so at every step."""
         met, self._met = self._met, mask
-        if self.backwards and (met == mask or not any(leaf.is_parameter and not leaf.backwards for leaf in leaves)):
+        if self._strangers and (met == mask or not any(leaf.is_parameter and not leaf.backwards for leaf in leaves)):
             return
         self._strangers += 1
         if self._strangers <= 8 or self._strangers.bit_count() == 1:

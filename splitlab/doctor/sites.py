@@ -6,6 +6,7 @@ import itertools
 import os
 import sys
 import sysconfig
+from collections.abc import Iterator
 from dataclasses import dataclass
 from types import FrameType
 from typing import Any, NamedTuple
@@ -154,15 +155,20 @@ class Sites:
 
     def of_grad_switch(self) -> Site:
         """The ``with torch.no_grad()`` that is being entered, or the same used as a decorator."""
-        here = self.here()
-        for frame in frames():
-            if self.origins[frame.f_code.co_filename] is not Origin.TORCH:
-                break
+        for frame in self._torch_frames():
             if frame.f_code.co_name == "decorate_context":
                 code = getattr(inspect.unwrap(locals_of(frame).get("func", len)), "__code__", None)
                 if code is not None and self.origins[code.co_filename] is Origin.USER:
                     return self.site(((code.co_filename, code.co_firstlineno),))
-        return here
+        return self.here()
+
+    def could_rsample(self) -> bool:
+        """Whether this is the ``sample`` of a distribution that could have kept its graph."""
+        samplers = [locals_of(frame).get("self") for frame in self._torch_frames() if frame.f_code.co_name == "sample"]
+        return bool(samplers) and getattr(samplers[-1], "has_rsample", False)
+
+    def _torch_frames(self) -> Iterator[FrameType]:
+        return itertools.takewhile(lambda frame: self.origins[frame.f_code.co_filename] is Origin.TORCH, frames())
 
     def library_frames(self) -> list[FrameType]:
         """The frames of a trainer or the like that runs inside the block, outermost first."""

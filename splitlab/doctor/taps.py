@@ -143,12 +143,12 @@ class Taps(ExitStack):
 
     def _zero_grad(self, original: Any, optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
         self._unwatched(original, optimizer, *args, **kwargs)
-        self.recorder.guard(self._cleared, optimizer)
+        self.recorder.guard(self._cleared, optimizer, sys._getframe(2))
 
-    def _cleared(self, optimizer: Optimizer) -> None:
+    def _cleared(self, optimizer: Optimizer, caller: FrameType) -> None:
         holder = self.recorder.holders.get(optimizer) or self.recorder.holder_of(optimizer)[0]
         holder.clears += 1
-        self.recorder.emit("cleared", holder.mask, self.recorder.sites.here(), False)
+        self.recorder.emit("cleared", holder.mask, self.recorder.sites.here(frame=caller), False)
 
     @never_compiled
     def _before_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -183,7 +183,7 @@ class Taps(ExitStack):
     def _count_step(self, optimizer: Optimizer) -> Update:
         holder, leaves = self.recorder.holder_of(optimizer)
         holder.steps += 1
-        site = holder.last = self.recorder.sites.here()
+        site = holder.last = self.recorder.sites.here(frame=self._step)
         fed = mask_of([leaf for leaf, tensor in leaves.items() if tensor.grad is not None])
         for leaf in leaves if holder.steps == 1 else ():
             leaf.holder = holder

@@ -12,6 +12,7 @@ from .frozen import NotFrozen
 from .growth import GrowingGraph
 from .non_finite import NonFinite
 from .overwritten import Overwritten
+from .sampled import LostSample
 from .stale import StaleTensor
 from .unheld import Unheld
 from .zero import ZeroGradient
@@ -26,6 +27,7 @@ RULES: tuple[type[Rule], ...] = (
     CutGraph,
     ZeroGradient,
     DeadTerm,
+    LostSample,  # After DeadTerm, which marks the terms of the loss.
     NeverCleared,
     NotFrozen,
     StaleTensor,

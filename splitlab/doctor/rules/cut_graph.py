@@ -67,12 +67,13 @@ class CutGraph(Rule):
 
     def finish(self, error: BaseException | None) -> None:
         returned = functools.cache(self.recorder.flow.returns)
-        trained = Trained([leaf for leaf in self.leaves if leaf.holder and leaf.signal])
+        learning = [leaf for leaf in self.leaves if leaf.signal and (leaf.holder or leaf.is_parameter)]
+        trained, stuck = Trained(learning), not any(leaf.holder for leaf in learning)
         for leaf in self.unexplained():
             if leaf.backwards or leaf.given:
                 continue
             escapes = self.escapes.get(leaf, [])
             cuts = [self.culprits[leaf]] if leaf in self.culprits else list(filter(returned, escapes))
-            cuts = cuts if trained.mask else cuts or escapes
-            if cuts and not (trained.mask and trained.has_target(leaf)):
+            cuts += escapes if stuck else []
+            if cuts and not (learning and trained.has_target(leaf)):
                 blame(self.findings, cuts[0], leaf, self.recent[0])

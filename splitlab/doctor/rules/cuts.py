@@ -28,7 +28,11 @@ _EXPLANATIONS = {
     ),
     "no_grad": (
         "gradients are switched off here, so what runs under it records no graph",
-        "Run that part with gradients on (`rsample` for `sample`). To freeze it, call `requires_grad_(False)`.",
+        "Run that part with gradients on. To freeze it, call `requires_grad_(False)`.",
+    ),
+    "sample": (
+        "a draw of `sample` or `torch.normal` sends no gradient to its distribution",
+        "Draw with `rsample`, or write `mean + std * torch.randn_like(std)`.",
     ),
     "function": (
         "this runs inside a reentrant checkpoint or custom Function, none of whose inputs requires a gradient",

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import numpy as np
 from torch import Tensor
 
 from ..facts import Backward, Cut, Graph, Leaf, Op, Taint, Update, kind_of, merged, sources_of
@@ -30,6 +31,7 @@ class DeadTerm(Rule):
         self.updated = self.consumed = 0
         self.runs: Counter[Call] = Counter()  # Since the last backward.
         self.added: dict[tuple[Call, int], float] = {}  # The number that each run added in the last step.
+        self.numbers: set[Cut] = set()  # The cuts that those come from.
         self.dead: dict[Cut, tuple[Site, int]] = {}
         self.alive: set[tuple[Site, Cut]] = set()
 
@@ -39,7 +41,7 @@ class DeadTerm(Rule):
         if not escaped or op.result.numel() != 1 or not op.result.requires_grad:
             return
         plain = op.args[:2] if op.stamp else [op.result]
-        values = [value for value in plain if isinstance(value, float) or self._is_constant(value, op)]
+        values = [value for value in plain if isinstance(value, float | np.floating) or self._is_constant(value, op)]
         if not values:
             return
         call = self.recorder.sites.call()
@@ -52,6 +54,7 @@ class DeadTerm(Rule):
             if cut.how == "discrete" or cut.rejoined or self.recorder.flow.uses(cut).isdisjoint(call.spans):
                 continue
             if op.stamp:
+                self.numbers.add(cut)
                 op.stamp.entered, op.stamp.mask = merged(op.stamp.entered, {cut: mask}), -1
             else:
                 self.lineage.taints.set(op.result, {cut: mask})
@@ -89,7 +92,10 @@ class DeadTerm(Rule):
 
     def finish(self, error: BaseException | None) -> None:
         self._judge()
+        sums = {span for call, _ in self.added for span in call.spans}
         for cut, (site, mask) in self.dead.items():
+            if cut in self.numbers and self.recorder.flow.returns(cut) - sums:
+                continue  # It goes into the graph elsewhere too, as the shift of a stable log-sum-exp does.
             if not cut.rejoined and (site, cut) not in self.alive and cut.site.origin is Origin.USER:
                 cause, fix = explain(cut)
                 message = f"A term of the loss adds to its value but not to its gradient: {cause}."

@@ -95,6 +95,7 @@ class Unheld(Rule):
         fix = "Build the optimizer from the model that runs, after copying, loading or replacing anything."
         related = {"It steps at": holder.last, "The weights in use are made at": leaf.born}
         self._say(leaf, holder.site or holder.last, message, fix, related)
+        self.findings.explained |= holder.mask
 
     def _left_out(self, leaf: Leaf, holder: Holder, trained: Trained) -> None:
         if leaf.model in trained.models and leaf.assigned and (holder.site is None or leaf.assigned[1] > holder.time):

@@ -1,6 +1,7 @@
 """A gradient that is exactly zero from the start or from some step on, and the operation at which it vanishes."""
 
 import functools
+from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -29,6 +30,7 @@ _FIXES = {
 }
 _SATURATED = "Its inputs are all where it is flat. Check their scale and sign, and the operation's limits."
 _ACTIVATIONS = names("Relu Threshold Sigmoid Tanh Hardtanh")
+_RUNS = 16
 _DEAD = 4  # Backward passes in a row.
 
 
@@ -64,11 +66,19 @@ class ZeroGradient(Rule):
         leaves = backward.graph.leaves
         silent = dead | mask_of(leaf for leaf in leaves if not leaf.signal and (leaf.is_parameter or leaf.holder))
         drains = self.drains[backward.site] = []
-        for node, stamp in backward.graph.stamps.items():
-            kind, sources = kind_of(node), sources_of(node)
-            edges = [index for index, source in enumerate(sources) if source and index != _BIAS.get(kind)]
+        if not silent:
+            return
+        runs: Counter[tuple[Site | None, str, int]] = Counter()
+        for node, stamp in reversed(backward.graph.stamps.items()):
+            if not stamp.mask & silent or (kind := kind_of(node)) in _ADDERS:
+                continue
+            # What stops every path stops those through a recurrence's last runs, so these are enough.
+            runs[run := (stamp.site, kind, stamp.mask)] += 1
+            if runs[run] > _RUNS:
+                continue
+            edges = [index for index, source in enumerate(sources_of(node)) if source and index != _BIAS.get(kind)]
             # A layer whose input is constant zeros, such as a recurrent cell's first state, has nothing to learn yet.
-            if stamp.mask & silent and len(edges) > (kind in _LAYERS) and kind not in _ADDERS:
+            if len(edges) > (kind in _LAYERS):
                 backward.hook(node, functools.partial(self._look, drains, self._drain(node, stamp, kind), edges))
 
     def _drain(self, node: Node, stamp: Stamp, kind: str) -> Drain | None:
@@ -99,7 +109,8 @@ class ZeroGradient(Rule):
         for leaf in self.unexplained():
             if leaf.signal or not leaf.last or not (leaf.holder or not self.recorder.holders.values):
                 continue
-            drain = next((drain for drain in self.drains.get(leaf.last, ()) if drain.mask & leaf.bit), None)
+            # Of several paths, the one that brings a gradient nearest to the leaf.
+            drain = next((drain for drain in reversed(self.drains.get(leaf.last, ())) if drain.mask & leaf.bit), None)
             # A loss weight of zero, or a penalty that isn't active yet, is a choice.
             if drain is None or (drain.on_scalar and anything_learns and _FIXES.get(drain.kind) is not SMOOTH):
                 continue
