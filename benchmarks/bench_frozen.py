@@ -78,7 +78,7 @@ def compare(title, front, back, x):
     ways = {"ours": chunked(back), "floor": by_hand(back, 1), "frozen": scoped(trainable), "plain": plain(back)}
     peaks = {name: peak(ways[name]) for name in ("ours", "frozen", "plain")}
     ways["checkpoint"] = checkpointed(back, segments)
-    times = race({name: step(front, x, losses) for name, losses in ways.items()}, rounds=7)
+    times = race({name: step(front, x, losses) for name, losses in ways.items()}, rounds=5)
     best = f"checkpoint_sequential, its best: {segments} segments"
 
     heading(title)

@@ -1,6 +1,7 @@
 """GradNorm and task_grad_norms, beside plain PyTorch, gradnorm-pytorch and TorchJD. Arguments pick from `PARTS`."""
 
 import sys
+import timeit
 from itertools import pairwise
 
 import torch
@@ -130,7 +131,10 @@ def speed(title, model, overhead, counts=(2, 10, 40), floor=None):
             )
         if last:
             row(f"{tasks} tasks, `backward_heads`", times["by head"], "a plain step", times["plain"])
-        times = race({name: ways[name] for name in ("ours", "peer")}, rounds=1 if times["plain"] > 0.1 else 5)
+        if times["plain"] > 0.1:  # The peer takes many seconds, so it runs once.
+            times["peer"] = timeit.timeit(ways["peer"], number=1)
+        else:
+            times = race({name: ways[name] for name in ("ours", "peer")}, rounds=5)
         row(f"{tasks} tasks", times["ours"], "gradnorm-pytorch", times["peer"], 0.1 if tasks == 40 else 0.5)
 
 
