@@ -16,6 +16,8 @@ pytestmark = pytest.mark.skipif(CHROMIUM is None, reason="no browser: install Ch
 expect.set_options(timeout=90_000)
 
 LOADED = "images => images.filter(image => image.complete && image.naturalWidth > 0).length"
+WATCH_FOR_A_BAR = """widget => new MutationObserver(() => window.sawBar ||= !!widget.querySelector('progress'))
+    .observe(widget, {subtree: true, childList: true})"""
 
 
 @pytest.fixture(scope="module")
@@ -112,7 +114,9 @@ def test_a_lesson_shows_its_pictures_untrusted_then_runs_and_answers_its_control
         if name == "04_two_devices":
             drive_the_dashboard(lab, lesson, widgets)
         elif name != "00_start_here":
+            widgets.evaluate(WATCH_FOR_A_BAR)
             assert len(move_every_control(lesson, widgets)) > 1
+            assert lesson.page.evaluate("window.sawBar") or name != "07_gradnorm"  # Its moves take seconds.
             lesson.screenshot("widget-dark", widgets)
             run_again(lesson, lesson.notebook.locator(".jp-CodeCell:has(.jupyter-widgets)"))
             expect(widgets.locator("img").first).to_be_visible()

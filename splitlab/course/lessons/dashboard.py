@@ -52,7 +52,7 @@ class Run:
         self.split: Split | None = None
 
     def step(self, worker: LocalWorker, settings: Settings) -> None:
-        if self.split is None or settings != self.settings:
+        if settings != self.settings:
             self._arrange(worker, settings)
         assert self.split
         before = self.split.traffic
@@ -103,12 +103,11 @@ class Dashboard(Panel):
     _latest: ClassVar["Dashboard | None"] = None
 
     def __init__(self, device: str = "cpu") -> None:
-        if Dashboard._latest:  # The cell was run again.
-            Dashboard._latest.close()
+        if Dashboard._latest:  # The cell was run again, so nobody can press the old Stop.
+            Dashboard._latest._ask_to_stop()
         Dashboard._latest = self
         self.device, self.loop = device, asyncio.get_running_loop()
         self.task: asyncio.Task[None] | None = None
-        self.worker: LocalWorker | None = None
         self.wanted = False
         self.run = Run()
         narrow: dict[str, Any] = {"layout": {"width": "max-content"}}
@@ -144,26 +143,18 @@ class Dashboard(Panel):
             self.status.value = "Starting a worker…"
             self.task = self.loop.create_task(self._train())
 
-    def _ask_to_stop(self, _button: object) -> None:
+    def _ask_to_stop(self, _button: object = None) -> None:
         if self.wanted:
             self.wanted, self.status.value = False, "Stopping…"
 
     async def _train(self) -> None:
         if len(self.run.losses) == STEPS:
             self.run = Run()
-        run, next_frame = self.run, 0.0
+        run = self.run
         try:
-            self.worker = spawn(self.device)
-            while self.wanted and len(run.losses) < STEPS:
-                if (settings := self._settings()) != run.settings:
-                    self.status.value, next_frame = "Taking a step with these settings…", 0.0
-                run.step(self.worker, settings)
-                if time.monotonic() > next_frame:
-                    self.image.value = run.draw().png()
-                    self.status.value = "Training. Move the controls as it runs." if self.wanted else "Stopping…"
-                    next_frame = time.monotonic() + _FRAME_SECONDS
-                await asyncio.sleep(0.001)
-            self._end_worker()
+            with spawn(self.device) as worker:
+                await self._take_steps(worker)
+                worker.emulate()  # The weights come home at full speed.
             self.image.value = run.draw().png()
             with torch.no_grad():
                 accuracy = (run.model(run.data.x_test).argmax(1) == run.data.y_test).float().mean()
@@ -171,19 +162,17 @@ class Dashboard(Panel):
         except Exception as error:
             self.status.value = error_html(error)
         finally:
-            self.wanted, self.start.disabled, self.stop.disabled = False, self is not Dashboard._latest, True
-            self._end_worker()
+            run.settings = None  # The next start needs a new split, on its own worker.
+            self.wanted, self.start.disabled, self.stop.disabled = False, False, True
 
-    def _end_worker(self) -> None:
-        worker, self.worker, self.run.settings = self.worker, None, None
-        if worker:
-            worker.emulate()
-            worker.close()
-
-    def close(self) -> None:
-        """End the training and its worker."""
-        self.wanted, self.start.disabled = False, True
-        self.status.value = "This widget has been replaced by a newer one."
-        if self.task:
-            self.task.cancel()
-        self._end_worker()
+    async def _take_steps(self, worker: LocalWorker) -> None:
+        next_frame = 0.0
+        while self.wanted and len(self.run.losses) < STEPS:
+            if (settings := self._settings()) != self.run.settings:
+                self.status.value, next_frame = "Taking a step with these settings…", 0.0
+            self.run.step(worker, settings)
+            if time.monotonic() > next_frame:
+                self.image.value = self.run.draw().png()
+                self.status.value = "Training. Move the controls as it runs." if self.wanted else "Stopping…"
+                next_frame = time.monotonic() + _FRAME_SECONDS
+            await asyncio.sleep(0.001)
