@@ -10,11 +10,9 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from ...core.errors import SplitlabError
-from ...core.internals.calls import BUFFERS, PARAMETERS
 from ...core.internals.modules import gradient_hooks
 from ...core.internals.tensors import version_of
 from ...core.text import listing
-from ..tracing.ghost import ghost
 
 
 def gathered(value: Any) -> list[Any]:
@@ -41,24 +39,6 @@ class Holdings:
         self.tied = [name for name, holders in self.holders.items() if len(holders) > 1]
         self._groups = {ranks: dist.new_group(list(ranks)) for ranks in sorted({self.holders[n] for n in self.tied})}
         self.share(self.tied)
-        ghosts = {
-            id(tensor): ghost(repr(name), (tuple(tensor.shape), tensor.dtype))
-            for name, tensor in _tensors(model).items()
-            if self.rank not in self.holders[name]
-        }
-        tables = [vars(module)[kind] for module in model.modules() for kind in (PARAMETERS, BUFFERS)]
-        self._ghosts = [(table, key, ghosts[id(t)]) for table in tables for key, t in table.items() if id(t) in ghosts]
-
-    def run(self, stage: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        """Call ``stage`` with the other ranks' tensors hidden. They are out of date here, so using one must raise."""
-        real = [(table, key, table[key]) for table, key, _ in self._ghosts]
-        try:
-            for table, key, tensor in self._ghosts:
-                table[key] = tensor
-            return stage(*args, **kwargs)
-        finally:
-            for table, key, tensor in real:
-                table[key] = tensor
 
     def weights(self) -> dict[str, nn.Parameter]:
         """This rank's."""

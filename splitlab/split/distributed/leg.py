@@ -26,7 +26,7 @@ _TOKEN = 4  # The bytes of one number, which stands for the model's input or out
 class Leg:
     """``parts`` are the micro-batches on the first rank. ``finish`` gives the last one the loss and its gradients."""
 
-    def __init__(self, stage: Callable[..., Any], count: int, parts: list[Any], finish: Finish | None) -> None:
+    def __init__(self, stage: nn.Module, count: int, parts: list[Any], finish: Finish | None) -> None:
         self.stage, self.count, self.parts, self.finish = stage, count, parts, finish
         self.grad_mode = torch.is_grad_enabled()
         self.inputs: list[Boundary] = []

@@ -1,6 +1,5 @@
 """The calls that every rank makes, and how the ranks agree on the batch, the cut and any error."""
 
-import functools
 import pickle
 from collections.abc import Iterable, Sequence
 from typing import Any, Literal
@@ -113,12 +112,12 @@ class Pipeline:
                 "an input has made a stage use other weights than the example did. Call sync(), and make a new "
                 "Pipeline with that input as its example."
             )
-        leg = Leg(functools.partial(self._holdings.run, stages[self.rank]), count, parts, finish)
+        leg = Leg(stages[self.rank], count, parts, finish)
         # The first rank can't see the hooks and modes that only another one has set.
         if leg.grad_mode:
             leg.guarded(self._holdings.check_hooks, count)
         if count > 1:
-            leg.guarded(RowCheck(stages[self.rank], self._rows.allow_batchnorm).refuse_batchnorm)
+            leg.guarded(RowCheck(leg.stage, self._rows.allow_batchnorm).refuse_batchnorm)
         return leg
 
     def _begin(self, x: Any, microbatches: int, training: bool, afresh: bool = False) -> tuple[int, list[Any], bool]:

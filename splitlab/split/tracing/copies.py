@@ -1,13 +1,16 @@
-"""A stage in another process has the whole model's code, with ghosts for the other stages' tensors."""
+"""A stage that runs apart from the others has the whole model's code, with ghosts for their tensors."""
 
 import copy
 from collections import OrderedDict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from torch import Tensor, nn
 
 from ...core.errors import SplitlabError
-from ...core.internals.calls import BOOKKEEPING, BUFFERS, hook_tables
+from ...core.internals.calls import BOOKKEEPING, BUFFERS, PARAMETERS, hook_tables
+from ...core.interrupts import Interrupts
 from ...link.pickling import pack, unpack
 from ...link.wire import is_plain
 from .effects import Snapshot, changed_keys
@@ -53,6 +56,40 @@ class Share:
         contents = copy.deepcopy(self.contents, own)
         memo |= {key: value for key, value in own.items() if isinstance(value, Tensor) and key not in self.left}
         return contents
+
+
+class Veil:
+    """Hides the other stages' weights and buffers from stage ``index`` in the model itself, where they may be stale."""
+
+    def __init__(self, modules: dict[str, nn.Module], homes: dict[str, set[int]], index: int) -> None:
+        entries = [
+            (table, key, dotted(name, key))
+            for name, module in modules.items()
+            for table in (vars(module)[PARAMETERS], vars(module)[BUFFERS])
+            if isinstance(table, dict)
+            for key, tensor in table.items()
+            if tensor is not None
+        ]
+        own = {id(table[key]) for table, key, path in entries if index in homes[path]}
+        self.entries = [(table, key, repr(path)) for table, key, path in entries if id(table[key]) not in own]
+
+    @contextmanager
+    def drawn(self) -> Iterator[None]:
+        swaps = [
+            (table, key, real, ghost(label, (real.shape, real.dtype)))
+            for table, key, label in self.entries
+            if (real := table.get(key)) is not None
+        ]
+        with Interrupts(allowed=False):
+            try:
+                for table, key, _, stand_in in swaps:
+                    table[key] = stand_in
+                with Interrupts(allowed=True):
+                    yield
+            finally:
+                for table, key, real, stand_in in swaps:
+                    if table.get(key) is stand_in:
+                        table[key] = real
 
 
 def unpickled(code: bytes, outside: list[Any]) -> tuple[nn.Module, Plan]:

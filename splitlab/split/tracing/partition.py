@@ -31,7 +31,7 @@ class Partition:
         self.count = len(self.cuts) + 1
         self.chain = Chain.of(model, self.cuts)
         self.whole = Whole(model, Plan([Cut(name) for name in self.cuts]))
-        self.whole.forget = self.forget
+        self.whole.apart, self.whole.forget = True, self.forget
         # A transformers decoder would send every earlier block's keys and values across the cut, for nothing.
         caches = hasattr(getattr(model, "config", None), "use_cache")
         takes_flag = caches and "use_cache" in inspect.signature(model.forward).parameters
@@ -42,8 +42,8 @@ class Partition:
     def stages(self, args: tuple[Any, ...], kwargs: dict[str, Any], afresh: bool = False) -> list[nn.Module]:
         """The stages for this input and the model as it stands.
 
-        They are the same objects for as long as they are valid. One of them gains parameters when a path through
-        the model turns up that needs them there. ``afresh`` surveys the input even if it looks like earlier ones.
+        They are the same objects until one of them gains weights, as it does when a path through the model turns up
+        that needs them there. ``afresh`` surveys the input even if it looks like earlier ones.
         """
         stages = self.current()
         if self.chain is not None:
@@ -66,10 +66,13 @@ class Partition:
 
     def follow(self, plan: Plan) -> None:
         """Take ``plan`` for the stages. It may come from a partition of the same model in another process."""
-        self.whole.plan = plan
-        for index in range(len(self.whole.stages), self.count):
-            Stage(self.whole, index)
-        self.whole.arrange()
+        whole = self.whole
+        before, whole.plan = list(map(_held, whole.stages)), plan
+        if before:
+            whole.arrange()
+        if not before or (whole.apart and before != list(map(_held, whole.stages))):
+            whole.stages = [Stage(whole, index) for index in range(self.count)]
+            whole.arrange()
 
     def prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """For a first stage that is called directly, perhaps on an input that the later ones couldn't take."""
@@ -112,3 +115,7 @@ class Partition:
                 table.clear()
                 table.update(before)
             raise Unforeseen(*error.args) from error
+
+
+def _held(stage: nn.Module) -> list[int]:
+    return list(map(id, (*stage.parameters(), *stage.buffers())))

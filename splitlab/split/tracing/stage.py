@@ -2,13 +2,13 @@
 
 import threading
 from collections.abc import Callable, Iterator, MutableMapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any, Self
 
 from torch import nn
 
 from ...core.internals.calls import BUFFERS, PARAMETERS, slots_of, unsaved_buffers
-from .copies import MIRROR, Mirror, Share, unpickled
+from .copies import MIRROR, Mirror, Share, Veil, unpickled
 from .ghost import Unforeseen
 from .plan import Plan, homes
 from .run import Run
@@ -23,6 +23,7 @@ class Whole:
         self.lock = threading.RLock()  # A run changes the model's modules for as long as it lasts.
         self.stages: list[Stage] = []
         self.abroad = False  # Whether this is a copy that came by pickle.
+        self.apart = False  # Whether other processes may be training some of the stages.
         self.prepare: Callable[[tuple[Any, ...], dict[str, Any]], object] | None = None
         self.forget: Callable[[], None] = lambda: None
 
@@ -32,6 +33,7 @@ class Whole:
         self.names = {id(module): name for name, module in self.modules.items()}
         self.visible = {name: module for name, module in self.modules.items() if name in self.plan.visible}
         self.homes = homes(self.plan, self.model)
+        self.veils = [Veil(self.modules, self.homes, index) for index in range(len(self.stages)) if self.apart]
         for stage in self.stages:
             stage.show(self, self.model, _place(stage)[1])
 
@@ -99,7 +101,6 @@ class Stage(Part):
         super().__init__()
         # Names of this kind can't hide one of the model's submodules.
         vars(self).update({"the whole": whole, "the index": index, "the mode": None})
-        whole.stages.append(self)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         whole, index = _place(self)
@@ -110,7 +111,7 @@ class Stage(Part):
                 whole.prepare(args, kwargs)
             mirror = Mirror(_modules(self, alone=False)) if whole.abroad and whole.plan.effects else None
             try:
-                with _own_mode(self):
+                with _own_mode(self), whole.veils[index].drawn() if whole.apart else nullcontext():
                     run = Run(whole.model, whole.plan, whole.visible, index)
                     output = run.later(args[0]) if index else run.first(args, kwargs)
             except Unforeseen:
@@ -170,6 +171,7 @@ def _load(code: bytes, outside: list[Any], index: int, training: bool) -> Stage:
 
 def _alone(whole: Whole, index: int, training: bool) -> Stage:
     stage = Stage(whole, index)
+    whole.stages = [stage]
     whole.arrange()
     stage.training = training
     return stage

@@ -43,7 +43,7 @@ def stages(model: nn.Module, at: str | Sequence[str], example: Any = None) -> li
         for segment in partition.chain.stages:
             segment.current = partition.chain.current
         return list(partition.chain.stages)
-    partition.whole.prepare = partition.prepare
+    partition.whole.apart, partition.whole.prepare = False, partition.prepare
     return partition.stages(*_arguments(example))
 
 

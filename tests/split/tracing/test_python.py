@@ -303,6 +303,22 @@ def test_a_pass_that_takes_a_new_path_can_be_rewound_and_run_again():
     assert model.sizes == twin.sizes
 
 
+def test_a_rare_use_of_another_stages_weight_is_refused_where_that_may_be_stale():
+    def forward(self, x):
+        out = self.c(self.b(self.a(x)))
+        return out * self.a.bias if out.abs().max() > 50 else out
+
+    model, x = net(forward), rows() * 1e4
+    assert_like_eager(model, sl.stages(model, "b", rows()), x)
+    partition, weights = Partition(model, "b"), list(model.parameters())
+    with pytest.raises(sl.SplitlabError, match=r"mul needs 'a\.bias'"):
+        chained(partition.stages((rows(),), {}), x)
+    assert list(map(id, model.parameters())) == list(map(id, weights))
+    earlier, stages = partition.current(), partition.stages((x,), {})
+    assert stages[1] is not earlier[1]
+    assert_like_eager(model, stages, x)
+
+
 def test_sizes_between_those_seen_and_drifting_numbers_cost_no_extra_pass():
     model, passes = net(lambda self, x: self.c(self.b(self.a(x))) * self.scale, scale=0.5), []
     model.c.register_forward_hook(lambda *_, note=passes.append: note(1))
