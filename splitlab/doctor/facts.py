@@ -22,8 +22,9 @@ class Cut:
     how: How
     op: str
     time: int = 0  # When it last ran.
-    rejoined: bool = False  # Whether what it cut off was backpropagated as a loss all the same.
+    rejoined: bool = False  # Whether what it cut off takes part in a backward all the same.
     exits: set[Call] = field(default_factory=set)  # Where those values have become Python or NumPy numbers.
+    number: float = 0  # The last of those, if it was a single float.
 
 
 Taint = dict[Cut, int]  # For each cut that a value came through, the leaves behind it. Never changed once made.

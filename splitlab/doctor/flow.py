@@ -8,6 +8,8 @@ import linecache
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from torch import Tensor
+
 from .facts import Cut
 from .sites import Call, Sites, Span
 
@@ -60,6 +62,8 @@ class Flow:
 
 
 class _Reader:
+    """Works out which variables and expressions hold the numbers."""
+
     def __init__(self, in_graph: set[Span]) -> None:
         self.in_graph = in_graph
         self.given: dict[Span, Parts] = {}  # The expression that the numbers come out of.
@@ -75,11 +79,7 @@ class _Reader:
             match statement:
                 case ast.Assign(value=ast.Constant()):  # Usually another branch's default, so it undoes nothing.
                     pass
-                case ast.Assign(targets, value):
-                    parts = self.parts(value)
-                    for target in targets:
-                        self.bind(target, parts)
-                case ast.AnnAssign(target, value=ast.expr() as value):
+                case ast.Assign([target, *_], value) | ast.AnnAssign(target, value=ast.expr() as value):
                     self.bind(target, self.parts(value))
                 case ast.AugAssign(target, value=value):
                     self.bind(target, self.combine(statement, [target, value]))
@@ -102,10 +102,9 @@ class _Reader:
                     self.bind(item, _within(index, parts))
             case ast.Attribute(attr=name) if parts:
                 self.attributes.add(name)
-            case ast.Subscript(owner, key) if parts:
-                if not self.comes_back(target):
-                    stored = _under(key.value, parts) if isinstance(key, ast.Constant) else {()}
-                    self.bind(owner, self.parts(owner) | stored)
+            case ast.Subscript(owner, key) if parts and not self.comes_back(target):
+                stored = _under(key.value, parts) if isinstance(key, ast.Constant) else {()}
+                self.bind(owner, self.parts(owner) | stored)
 
     def parts(self, node: ast.AST) -> Parts:
         for span in self.spans(node):
@@ -117,7 +116,8 @@ class _Reader:
             case ast.Name(name):
                 return _within(name, self.variables)
             case ast.Attribute(owner, name):
-                return {()} if name in self.attributes else _within(name, self.parts(owner))
+                kept = name in self.attributes and not hasattr(Tensor, name)  # A meter's `sum` is not a tensor's.
+                return {()} if kept else _within(name, self.parts(owner))
             case ast.Subscript(owner, ast.Constant(key)):
                 return _within(key, self.parts(owner))
             case ast.Tuple(items):

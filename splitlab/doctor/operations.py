@@ -96,6 +96,7 @@ def follow(
         lineage.escaped = merged(lineage.escaped, entered)
         for cut in entered:
             cut.exits.add(call)
+            cut.number = result if isinstance(result, float) else 0
     stamp = None
     for output in outputs:
         if recording and output.requires_grad and not output.is_leaf:

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from ..core.internals.observing import PROFILER_OPS, SET_GRAD_ENABLED, UNSCALE, in_transform, never_compiled, unobserved
+from ..core.internals.anatomy import without_overrides
+from ..core.internals.observing import PROFILER_OPS, SET_GRAD_ENABLED, UNSCALE, in_transform, never_compiled
 from .attributes import detaching, grad_read, property_set
 from .backward import run_backward
 from .census import take_census
@@ -47,7 +48,8 @@ class Recorder(TorchFunctionMode):
         self.updates = 0
         self.step_is_open = False  # Whether a backward has run since the last update.
         self.scales = False  # Whether a GradScaler is at work, which skips the steps that overflow.
-        self._strangers = self._met = 0
+        self._strangers = 0  # How many backward passes have brought new parameters.
+        self._met = 0  # The leaves of the last one.
         rules = [rule(self) for rule in RULES]
         self.subscribers: dict[str, list[Rule]] = {}
         for rule in rules:
@@ -92,7 +94,7 @@ class Recorder(TorchFunctionMode):
         if in_transform():
             return None
         try:
-            with unobserved():
+            with without_overrides():
                 return observe(*args)
         except Exception as error:
             self._lost(error)

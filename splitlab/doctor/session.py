@@ -2,8 +2,8 @@
 
 import sys
 import threading
-from contextlib import ExitStack
-from types import TracebackType
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 
 from ..core.errors import SplitlabError
 from .recorder import Recorder
@@ -13,7 +13,8 @@ from .taps import Taps
 _watching = threading.Lock()
 
 
-def diagnose() -> "Diagnosis":
+@contextmanager
+def diagnose() -> Iterator[Report]:
     """Watch an unchanged training loop, and point to the lines that break it.
 
     The loop computes what it would without the block, bit for bit. If it raises, the same exception comes out with
@@ -29,32 +30,26 @@ def diagnose() -> "Diagnosis":
     >>> [(finding.kind, finding.line, finding.parameters) for finding in report.findings]
     [('never-cleared', 3, ('model.weight', 'model.bias'))]
     """
-    return Diagnosis()
+    if not _watching.acquire(blocking=False):
+        raise SplitlabError(
+            "diagnose is already watching this process. Use one of `with sl.diagnose()`, `%%diagnose` and "
+            "`splitlab diagnose` at a time: remove the inner one."
+        )
+    with ExitStack() as undo:
+        undo.callback(_watching.release)
+        report, recorder = Report(), Recorder(top=sys._getframe(2))
+        undo.push(lambda _, error, __: _finish(recorder, report, error))
+        undo.enter_context(Taps(recorder)).install()
+        yield report
 
 
-class Diagnosis:
-    def __enter__(self) -> Report:
-        if not _watching.acquire(blocking=False):
-            raise SplitlabError(
-                "diagnose is already watching this process. Use one of `with sl.diagnose()`, `%%diagnose` and "
-                "`splitlab diagnose` at a time: remove the inner one."
-            )
-        with ExitStack() as undo:
-            undo.callback(_watching.release)
-            self._report, self._recorder = Report(), Recorder(sys._getframe(1))
-            undo.enter_context(Taps(self._recorder)).install()
-            self._undo = undo.pop_all()
-        return self._report
-
-    def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
-        recorder, report = self._recorder, self._report
-        self._undo.close()
-        recorder.guard(recorder.emit, "finish", error if isinstance(error, Exception) else None)
-        report.findings, report.unseen = recorder.findings.written_out(), list(recorder.findings.unseen.values())
-        report.backwards = sum(count for count, _ in recorder.backwards.values())
-        report.updates, report.finished = recorder.updates, True
-        recorder.close()
-        if error is not None and not (isinstance(error, SystemExit) and error.code in (None, 0)):
-            report.raised = type(error).__name__
-            if report.findings:
-                error.add_note(f"\nsplitlab.diagnose: {report}")
+def _finish(recorder: Recorder, report: Report, error: BaseException | None) -> None:
+    recorder.guard(recorder.emit, "finish", error if isinstance(error, Exception) else None)
+    report.findings, report.unseen = recorder.findings.written_out(), list(recorder.findings.unseen.values())
+    report.backwards = sum(count for count, _ in recorder.backwards.values())
+    report.updates, report.finished = recorder.updates, True
+    recorder.close()
+    if error is not None and not (isinstance(error, SystemExit) and error.code in (None, 0)):
+        report.raised = type(error).__name__
+        if report.findings:
+            error.add_note(f"\nsplitlab.diagnose: {report}")

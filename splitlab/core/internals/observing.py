@@ -21,7 +21,6 @@ SET_GRAD_ENABLED = "_set_grad_enabled"
 UNSCALE = "_amp_foreach_non_finite_check_and_unscale_"
 PROFILER_OPS = ("_record_function_enter_new", "_record_function_exit._RecordFunction")
 
-unobserved = torch._C.DisableTorchFunction
 LeafNode: Any = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
 _READABLE = {torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.complex64, torch.complex128}
 

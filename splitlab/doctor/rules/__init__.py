@@ -4,6 +4,7 @@ from .abandoned import Abandoned
 from .base import Rule
 from .broadcast import Broadcast
 from .clearing import NeverCleared, Wiped
+from .constants import Constants
 from .custom import CustomBackward
 from .cut_graph import CutGraph
 from .dead_term import DeadTerm
@@ -26,6 +27,7 @@ RULES: tuple[type[Rule], ...] = (
     CustomBackward,
     CutGraph,
     ZeroGradient,
+    Constants,
     DeadTerm,
     LostSample,  # After DeadTerm, which marks the terms of the loss.
     NeverCleared,

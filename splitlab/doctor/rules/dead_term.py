@@ -1,21 +1,18 @@
 """One term of the loss's sum has lost its graph, so the weights train as if it weren't there."""
 
-from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
-import numpy as np
 from torch import Tensor
 
-from ..facts import Backward, Cut, Graph, Leaf, Op, Taint, Update, kind_of, merged, sources_of
+from ..facts import Backward, Cut, Graph, Leaf, Taint, Update, kind_of, sources_of
 from ..operations import names
-from ..sites import Call, Origin, Site
+from ..sites import Origin, Site
 from .base import Rule
 from .cuts import explain
 
 _SUMS = names("Add Sub Rsub Stack Cat")
 _PASSES = names("Neg Sum Mean View Squeeze Unsqueeze ToCopy Clone Alias")
-_PER_LINE = 16
 
 
 class Term(NamedTuple):
@@ -24,48 +21,13 @@ class Term(NamedTuple):
 
 
 class DeadTerm(Rule):
-    ops = names("add radd iadd sub rsub isub tensor as_tensor Variable")
-
     def start(self) -> None:
         self.waiting: dict[Site, tuple[int, list[Term]]] = {}
         self.updated = self.consumed = 0
-        self.runs: Counter[Call] = Counter()  # Since the last backward.
-        self.added: dict[tuple[Call, int], float] = {}  # The number that each run added in the last step.
-        self.numbers: set[Cut] = set()  # The cuts that those come from.
         self.dead: dict[Cut, tuple[Site, int]] = {}
         self.alive: set[tuple[Site, Cut]] = set()
 
-    def op(self, op: Op) -> None:
-        """Look for a number that is added to the loss, changes from step to step, and has come out of a graph."""
-        escaped = self.lineage.escaped
-        if not escaped or op.result.numel() != 1 or not op.result.requires_grad:
-            return
-        plain = op.args[:2] if op.stamp else [op.result]
-        values = [value for value in plain if isinstance(value, float | np.floating) or self._is_constant(value, op)]
-        if not values:
-            return
-        call = self.recorder.sites.call()
-        self.runs[call] += 1
-        if self.runs[call] > _PER_LINE:
-            return
-        value = float(values[0].detach() if isinstance(values[0], Tensor) else values[0])
-        before, self.added[call, self.runs[call]] = self.added.get((call, self.runs[call]), value), value
-        for cut, mask in escaped.items() if value != before else ():
-            if cut.how == "discrete" or cut.rejoined or self.recorder.flow.uses(cut).isdisjoint(call.spans):
-                continue
-            if op.stamp:
-                self.numbers.add(cut)
-                op.stamp.entered, op.stamp.mask = merged(op.stamp.entered, {cut: mask}), -1
-            else:
-                self.lineage.taints.set(op.result, {cut: mask})
-
-    def _is_constant(self, value: object, op: Op) -> bool:
-        if not isinstance(value, Tensor) or self.lineage.taints.get(value):
-            return False
-        return value.is_floating_point() and (not value.requires_grad or not op.stamp)
-
     def before_backward(self, backward: Backward) -> None:
-        self.runs.clear()
         if self.updated:
             self._judge()
         if backward.is_loss:
@@ -92,10 +54,7 @@ class DeadTerm(Rule):
 
     def finish(self, error: BaseException | None) -> None:
         self._judge()
-        sums = {span for call, _ in self.added for span in call.spans}
         for cut, (site, mask) in self.dead.items():
-            if cut in self.numbers and self.recorder.flow.returns(cut) - sums:
-                continue  # It goes into the graph elsewhere too, as the shift of a stable log-sum-exp does.
             if not cut.rejoined and (site, cut) not in self.alive and cut.site.origin is Origin.USER:
                 cause, fix = explain(cut)
                 message = f"A term of the loss adds to its value but not to its gradient: {cause}."
