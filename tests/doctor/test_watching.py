@@ -300,9 +300,12 @@ def test_a_compiled_optimizer_step_is_seen(clears, kinds):
     assert (report.updates, [finding.kind for finding in report.findings]) == (3, kinds)
 
 
-def test_a_step_whose_hooks_are_compiled_away_is_named():
-    report = train_with_a_compiled_step(torch.optim.Adafactor, clears=True)
-    assert not report.findings and ["compiled" in place.message for place in report.unseen] == [True]
+def test_a_step_whose_hooks_may_be_compiled_away_neither_raises_an_alarm_nor_hides_a_fault():
+    assert not train_with_a_compiled_step(torch.optim.Adafactor, clears=True).findings
+    report = train_with_a_compiled_step(torch.optim.Adafactor, clears=False)
+    # Which of the two depends on the versions of Python and torch.
+    said = [finding.kind for finding in report.findings] or [place.message[:24] for place in report.unseen]
+    assert said in (["never-cleared"], ["This runs compiled code."])
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script")
