@@ -1,6 +1,8 @@
 """What diagnose adds to training, through each interface, beside plain PyTorch and its anomaly mode."""
 
 import contextlib
+import functools
+import gc
 import io
 import subprocess
 import sys
@@ -94,7 +96,7 @@ def diagnosed(train, findings=0):
             train()
         assert len(report.findings) == findings and not report.unseen, report
 
-    return call
+    return functools.partial(call)  # Or diagnose finds every other contender's model in the harness's variables.
 
 
 def compare(case, model, x, kind, steps, plain_target=None, anomaly_target=None, rounds=9):
@@ -142,7 +144,7 @@ def interfaces():
         row(f"`%%diagnose`, {case}", times["ours"], "the plain cell", times["plain"])
         with tempfile.TemporaryDirectory() as folder:
             (script := Path(folder, "train.py")).write_text(setup + body)
-            times = race({"plain": command(script), "ours": command("-m", "splitlab", "diagnose", script)}, rounds=3)
+            times = race({"plain": command(script), "ours": command("-m", "splitlab", "diagnose", script)}, rounds=2)
         row(f"`splitlab diagnose`, {case}", times["ours"], "`python SCRIPT`", times["plain"])
 
 
@@ -156,10 +158,12 @@ def sizes():
             model[len(model) // 2].register_forward_hook(lambda module, inputs, output: output.detach())
         return diagnosed(loop(model, x, 5), findings=cut)
 
+    gc.freeze()  # Or one full collection of the imported modules, at about 0.2 s, lands on either size by chance.
     growth("Steps", lambda count: diagnosed(loop(mlp(), x, count)), 200, rounds=3)
     growth("Parameter tensors", stack, 200, rounds=3)
     growth("Parameter tensors, half of them cut off", lambda count: stack(count, cut=True), 200, rounds=3)
     growth("Graph depth", lambda count: diagnosed(loop(Recurrent(), torch.randn(4, count, 8), 3)), 100, rounds=3)
+    gc.unfreeze()
 
 
 def main():
