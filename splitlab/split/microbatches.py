@@ -11,6 +11,7 @@ from ..core.contents import checksum
 from ..core.errors import SplitlabError
 from ..core.internals.modules import gradient_hooks
 from ..core.nest import map_tensors, tensors_in
+from ..core.rounding import nearly_equal
 from ..core.streams import read_streams, streams_kept, write_streams
 from ..core.text import listing
 from .engine.losses import join
@@ -126,9 +127,9 @@ class RowCheck:
         if agree and random:
             # Dropout draws other masks for other shapes. So keep the shape, and change all rows but the first.
             others = tensors_in(run([0] * size))
-            agree = all(_close(other[:1], tensor[:1]) for other, tensor in zip(others, whole, strict=True))
+            agree = all(nearly_equal(other[:1], tensor[:1]) for other, tensor in zip(others, whole, strict=True))
         elif agree:
-            agree = all(map(_close, parts, whole))
+            agree = all(map(nearly_equal, parts, whole))
         if not agree:
             raise SplitlabError(
                 "a row of this model's output depends on the other rows of the batch, or the batch isn't the first "
@@ -143,12 +144,3 @@ def _checksums(model: nn.Module) -> dict[str, Any]:
 
 def _uses_batch_statistics(module: nn.Module) -> bool:
     return isinstance(module, _BATCH_NORMS) and (module.training or module.running_mean is None)
-
-
-def _close(one: Tensor, other: Tensor) -> bool:
-    """Equal but for rounding. A GPU's convolutions round to about three digits by default."""
-    if not one.is_floating_point() or not one.numel():
-        return one.equal(other)
-    tolerance = max(torch.finfo(one.dtype).eps ** 0.5, 5e-3 * one.is_cuda)
-    scale = float(other.nan_to_num(0, 0, 0).abs().max())
-    return one.allclose(other, rtol=0, atol=tolerance * scale, equal_nan=True)

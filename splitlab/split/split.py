@@ -1,8 +1,7 @@
 """Train one model whose stages are on different devices, in different processes or on different hosts."""
 
-import inspect
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 import torch
@@ -20,6 +19,7 @@ from .engine.trainer import Trainer, resolve_places
 from .loss_site import LossSite
 from .microbatches import RowCheck
 from .passes import Pass
+from .tracing.ghost import Unforeseen
 from .tracing.partition import Partition
 
 
@@ -63,10 +63,6 @@ class Split(Trainer):
         placement = Placement(
             "Split", model, places, optimizer, scheduler, snapshot_share=snapshot_share, compress=compress
         )
-        # A transformers decoder would send every earlier block's keys and values across the cut, for nothing.
-        caches = hasattr(getattr(model, "config", None), "use_cache")
-        takes_flag = caches and "use_cache" in inspect.signature(model.forward).parameters
-        self._training_defaults = {"use_cache": False} if takes_flag else {}
         self._site = LossSite(placement)
         super().__init__(placement, loss, auto_schedule, scaler)
 
@@ -84,18 +80,35 @@ class Split(Trainer):
         self._microbatches = count
 
     def _backward(self, args: tuple[Any, ...], kwargs: dict[str, Any], y: Any, scale: float) -> Tensor:
-        kwargs = self._training_defaults | kwargs
+        kwargs = self._partition.training_defaults | kwargs
         parts = self._rows.divide((args, kwargs), self.microbatches)
-        run = Pass(self._placement, self._partition, parts)
-        with run, self._placement.attempt():
-            loss, grads = run.backward(self._site, self.loss, y, scale)
-            self._refuse_hooks_on_tied_weights()
-            # The inputs may come from a graph of the user's own.
-            sources = [source for part in parts for source in grad_sources(part)]
-            continue_backward(sources, [grad for part in grads for grad in part])
+
+        def carry(run: Pass) -> Tensor:
+            with self._placement.attempt():
+                loss, grads = run.backward(self._site, self.loss, y, scale)
+                self._refuse_hooks_on_tied_weights()
+                # The inputs may come from a graph of the user's own.
+                sources = [source for part in parts for source in grad_sources(part)]
+                continue_backward(sources, [grad for part in grads for grad in part])
+            return loss
+
+        loss = self._run(parts, carry)
         if self._site.read_weights:  # A second call of the model may have moved running statistics.
             self._placement.ledger.send_edits(thorough=True)
         return loss
+
+    def _run(self, parts: list[Any], carry: Callable[[Pass], Any]) -> Any:
+        """A pass that takes a new path through the model is undone, and runs again on stages that know that path."""
+        run = Pass(self._placement, self._partition, parts)
+        devices = [place for place in self._placement.places if isinstance(place, torch.device)]
+        try:
+            with run, self._partition.rewinding(parts, devices):
+                return carry(run)
+        except Unforeseen:
+            self._placement.sync()
+            for args, kwargs in parts:
+                self._partition.stages(args, kwargs, afresh=True)
+            return carry(Pass(self._placement, self._partition, parts))
 
     def _refuse_hooks_on_tied_weights(self) -> None:
         """Each stage runs a backward pass of its own. This follows the pass, since a loss can tie further weights."""

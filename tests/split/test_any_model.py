@@ -115,19 +115,38 @@ def test_a_hook_that_would_fill_a_list_on_the_worker_is_refused(worker):
         split.step(python.rows())
 
 
-def test_a_path_that_turns_up_late_is_refused_once_and_loses_nothing(worker):
+@pytest.mark.parametrize("places", ["here, here", "here, worker", "worker, here"])
+@pytest.mark.parametrize("microbatches", [1, 2])
+def test_a_path_that_turns_up_late_trains_like_the_unsplit_model(places, microbatches, worker):
     def forward(self, x):
-        h = self.a(x)
+        h = self.a(F.dropout(x.mul_(2)) if microbatches == 1 else x)
         out = self.c(self.b(h))
-        return (out + h).tanh() if out.abs().max() > 50 else out
+        return torch.where(out > 50, (h * self.a.bias).tanh(), out.tanh()) if out.abs().max() > 50 else out.tanh()
 
-    model, small, large = python.net(forward), python.rows(), python.rows() * 1e3
-    twin = copy.deepcopy(model)
-    with sl.Split(model, "b", ["cpu", worker], own_loss, sgd) as split:
-        split.backward(small)
-        with pytest.raises(Exception, match="Call it again"):
-            split.backward(large)
-        split.step(large)
-    (own_loss(twin(small), None) + own_loss(twin(large), None)).backward()
+    seed(0)
+    model, small = python.net(forward), python.rows(4)
+    large = torch.cat([small[:3], python.rows(1).abs() * 1e4])  # Only the last micro-batch takes the path.
+    twin, devices = copy.deepcopy(model), [worker if place == "worker" else "cpu" for place in places.split(", ")]
+    seed(1)
+    for x in small, large:
+        own_loss(twin(x.clone()), None).backward()
     sgd(twin.parameters()).step()
+    with sl.Split(model, "b", devices, own_loss, sgd, microbatches=microbatches) as split:
+        seed(1)
+        split.backward(small.clone())
+        split.step(large.clone())
     assert_same_state(model, twin, 1e-5)
+
+
+def test_a_path_that_only_the_workers_trained_weights_take(worker):
+    def forward(self, x):
+        self.calls += 1
+        h = self.norm(self.a(x))
+        out = self.c(self.b(h))
+        return out + h * self.calls if out.mean() > 1 else out
+
+    model = python.net(forward, norm=torch.nn.BatchNorm1d(4), calls=0)
+    batches = [({"x": python.rows()}, None) for _ in range(12)]
+    twin = assert_trains_alike(model, "b", ["cpu", worker], batches, lambda out, _: -out.mean(), snapshot_share=0)
+    assert model.calls == twin.calls
+    assert twin.train()(python.rows()).mean() > 1
