@@ -5,7 +5,7 @@ import zlib
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from .internals.tensors import version_of
 
@@ -33,10 +33,10 @@ def checksum(tensor: Tensor) -> Any:
     return zlib.crc32(raw_bytes(raw.cpu()))
 
 
-def mark(tensor: Tensor) -> Any:
-    """Cheap enough for every step: the version and the address, and the contents only if they are small."""
-    dense = tensor.layout == torch.strided and type(tensor) is Tensor and not tensor.is_meta
-    return version_of(tensor), dense and (tensor.data_ptr(), tensor.nbytes <= _SMALL and checksum(tensor))
+def mark(tensor: Tensor, thorough: bool = False) -> Any:
+    """The version and the address, and the contents if they are small or this is ``thorough``."""
+    dense = tensor.layout == torch.strided and type(tensor) in (Tensor, nn.Parameter) and not tensor.is_meta
+    return version_of(tensor), dense and (tensor.data_ptr(), (thorough or tensor.nbytes <= _SMALL) and checksum(tensor))
 
 
 def raw_bytes(tensor: Tensor) -> memoryview:

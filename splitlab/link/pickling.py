@@ -42,10 +42,10 @@ def pack(value: Any, keep_out: Callable[[Any], bool] | None = None) -> Packed:
     """The same ``value`` gives the same ``code``, so comparing two of them tells whether anything in it changed."""
     try:
         try:
-            return _Pickler(keep_out, by_value=True).pack(value)
+            return _Pickler(keep_out).pack(value)
         except (pickle.PicklingError, TypeError):
-            # A file of the user's with a lock or a handle in it may still be importable on the worker.
-            return _Pickler(keep_out, by_value=False).pack(value)
+            # A file of the user's that is imported whole may hold a lock or a handle that this code never touches.
+            return _Pickler(keep_out, thin=True).pack(value)
     except (pickle.PicklingError, TypeError) as error:
         raise SplitlabError(
             f"this can't be sent to a worker: {error}. Whatever runs there is pickled, with the variables that it "
@@ -116,11 +116,19 @@ def _cached(function: Callable[..., Any], settings: dict[str, Any]) -> Callable[
     return functools.lru_cache(**settings)(function)
 
 
+def _can_travel(value: Any) -> bool:
+    try:
+        _Pickler(lambda part: isinstance(part, types.ModuleType)).pack(value)
+    except (pickle.PicklingError, TypeError):
+        return False
+    return True
+
+
 class _Pickler(cloudpickle.Pickler):
-    def __init__(self, keep_out: Callable[[Any], bool] | None, by_value: bool) -> None:
+    def __init__(self, keep_out: Callable[[Any], bool] | None, thin: bool = False) -> None:
         self.file = io.BytesIO()
         super().__init__(self.file)
-        self.keep_out, self.by_value = keep_out, by_value
+        self.keep_out, self.thin = keep_out, thin
         self.outside: list[Any] = []
         self.registered: list[types.ModuleType] = []
 
@@ -143,12 +151,17 @@ class _Pickler(cloudpickle.Pickler):
             return _inner_function, (value.__code__, value.__module__, value.__defaults__, cells)
         if is_library_function(value):
             return NotImplemented
-        if type(value) is _Cached and self.by_value and is_users_code(value):  # Pickle would send only its name.
+        if type(value) is _Cached and is_users_code(value):  # Pickle would send only its name.
             return _cached, (value.__wrapped__, value.cache_parameters())
         if isinstance(value, types.ModuleType) and value.__name__ not in sys.modules:
             parent, _, name = value.__name__.rpartition(".")
             if getattr(sys.modules.get(parent), name, None) is value:  # A part of an extension, which can't be copied.
                 return getattr, (sys.modules[parent], name)
+        if isinstance(value, types.ModuleType) and self.thin and _is_users(value.__name__):
+            kept = {k: v for k, v in vars(value).items() if not k.startswith("__") and _can_travel(v)}
+            return types.ModuleType, (value.__name__,), kept
+        if isinstance(value, functools.cached_property):  # It holds a lock.
+            return type(value), (value.func,), {"attrname": value.attrname}
         if isinstance(value, types.CodeType):
             # cloudpickle would drop the file name that a traceback needs. Format 2 doesn't vary with reference counts.
             return marshal.loads, (marshal.dumps(value, 2),)
@@ -156,7 +169,7 @@ class _Pickler(cloudpickle.Pickler):
             home = value.__name__ if isinstance(value, types.ModuleType) else value.__module__
             if isinstance(value, type) and (home == "__main__" or _is_users(home)):
                 sent_classes[home, value.__name__] = value
-            if self.by_value and _is_users(home) and home not in cloudpickle.list_registry_pickle_by_value():
+            if _is_users(home) and home not in cloudpickle.list_registry_pickle_by_value():
                 self.registered.append(sys.modules[home])
                 cloudpickle.register_pickle_by_value(sys.modules[home])
         return super().reducer_override(value)

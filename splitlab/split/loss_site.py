@@ -48,6 +48,8 @@ class LossSite:
     def __init__(self, placement: Placement) -> None:
         self.placement = placement
         self.stays = self.read_weights = False
+        self.leaves: list[Tensor] = []
+        """What the latest loss that ran here depended on, besides the model's output."""
         self.modules = set(map(id, placement.model.modules()))
 
     def may_travel(self, y: Any) -> bool:
@@ -59,9 +61,7 @@ class LossSite:
         handle, packed = self.placement.handles[-1], self._pack(function)
         assert isinstance(handle, RemoteHandle)
         names = self.placement.ledger.names
-        if packed is None or any(
-            not isinstance(p, Tensor) or p.requires_grad or id(p) in names for p in packed.outside
-        ):
+        if packed is None or any(type(p) is not Tensor or p.requires_grad or id(p) in names for p in packed.outside):
             self.stays = True
             return False
         if handle.is_news("loss", packed, {}):
@@ -89,6 +89,7 @@ class LossSite:
         watching = ledger.away and not is_library_function(function)
         with _Refreshing(ledger, local) if watching else contextlib.nullcontext() as used:
             loss = JoinedLoss(function, outputs, y, device)
+        self.leaves = loss.other_leaves
         self.read_weights = bool(used and used.fresh)
         if len(outputs) > 1 and any(birth(node) in made_by_stages for node in loss.nodes):
             raise SplitlabError(

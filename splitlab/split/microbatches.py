@@ -10,13 +10,13 @@ from ..core.autocast import without_autocast
 from ..core.contents import checksum
 from ..core.errors import SplitlabError
 from ..core.internals.modules import gradient_hooks
+from ..core.internals.precision import uses_batch_statistics
 from ..core.nest import map_tensors, tensors_in
 from ..core.rounding import nearly_equal
 from ..core.streams import read_streams, streams_kept, write_streams
 from ..core.text import listing
 from .engine.losses import join
 
-_BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 _WAY_OUT = "Use microbatches=1."
 
 
@@ -49,7 +49,7 @@ class RowCheck:
         self.divisible: dict[Any, bool] = {}
 
     def refuse_batchnorm(self) -> None:
-        names = [name for name, module in self.model.named_modules() if _uses_batch_statistics(module)]
+        names = [name for name, module in self.model.named_modules() if uses_batch_statistics(module)]
         if names and not self.allow_batchnorm:
             raise SplitlabError(
                 f"BatchNorm (in {listing(map(repr, names), 3)}) would take its statistics from each micro-batch and "
@@ -91,7 +91,7 @@ class RowCheck:
         for module in self.model.modules():
             memo |= {id(t): t.detach().clone() for t in tensors_in(vars(module)) if not t.is_leaf}
         twin = copy.deepcopy(self.model, memo).to(first.device)
-        for module in filter(_uses_batch_statistics, twin.modules()):
+        for module in filter(uses_batch_statistics, twin.modules()):
             module.forward = Tensor.clone  # type: ignore[method-assign]
         for weight in twin.parameters():
             if not weight.requires_grad and weight.is_floating_point():
@@ -140,7 +140,3 @@ class RowCheck:
 
 def _checksums(model: nn.Module) -> dict[str, Any]:
     return {name: checksum(tensor) for name, tensor in (*model.named_parameters(), *model.named_buffers())}
-
-
-def _uses_batch_statistics(module: nn.Module) -> bool:
-    return isinstance(module, _BATCH_NORMS) and (module.training or module.running_mean is None)

@@ -4,7 +4,7 @@ import functools
 import itertools
 import warnings
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from ..core.boundary import grad_sources
 from ..core.errors import SplitlabError
-from ..core.internals.modules import backward_keeps_graph, backward_will_run, zero_grad_is_looking
+from ..core.internals.modules import asking_method, backward_keeps_graph, backward_will_run
 from ..core.nest import map_tensors, tensors_in
 from ..link.client import Worker
 from ..link.codecs import Lossy, check_codec
@@ -30,6 +30,7 @@ def place(
     scheduler: MakeScheduler | None = None,
     *,
     compress: str | None = None,
+    scaler: torch.amp.GradScaler | None = None,
     auto_schedule: bool = True,
     snapshot_share: float = 0.03,
 ) -> "Placed":
@@ -70,17 +71,17 @@ def place(
         compress=compress,
         open_ends=True,
     )
-    return Placed(placement, auto_schedule)
+    return Placed(placement, auto_schedule, scaler)
 
 
 class Placed(Owner, nn.Module):
     """It has no parameters in this process, so an optimizer for the layers around it leaves it alone."""
 
-    def __init__(self, placement: Placement, auto_schedule: bool) -> None:
+    def __init__(self, placement: Placement, auto_schedule: bool, scaler: torch.amp.GradScaler | None) -> None:
         nn.Module.__init__(self)
         self.auto_schedule, self.training = auto_schedule, placement.model.training
         self._keys = itertools.count()
-        self._own(placement)
+        self._own(placement, scaler)
         with placement.guard():
             placement.prepare([placement.model])
 
@@ -119,6 +120,8 @@ class Placed(Owner, nn.Module):
         if self._placement.optimizer is None:
             raise SplitlabError("this module was placed with no optimizer. Pass optimizer= to sl.place to train it.")
         with self._placement.guard():
+            self._placement.take_back()
+            self._scaling.before_update()
             self._placement.update(self.auto_schedule)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
@@ -126,18 +129,20 @@ class Placed(Owner, nn.Module):
             self._placement.zero_grad()
 
     def named_modules(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Module]]:
-        """A parent's ``zero_grad`` calls no child's. This is all that it calls, so it is passed on from here."""
-        if self._placement.has_grads and zero_grad_is_looking():
+        """A parent's ``zero_grad`` and ``requires_grad_`` call no child's. This is all that they call."""
+        method = asking_method()
+        if method == "zero_grad" and not self._placement.ended:
             self.zero_grad()
-        yield from super().named_modules(*args, **kwargs)
+        root = self._placement.model if method == "requires_grad_" else self
+        yield from nn.Module.named_modules(root, *args, **kwargs)
+
+    def apply(self, fn: Callable[[nn.Module], None]) -> Self:
+        self._placement.model.apply(fn)
+        return self
 
     def train(self, mode: bool = True) -> Self:
         self._placement.model.train(mode)
         return super().train(mode)
-
-    def requires_grad_(self, requires_grad: bool = True) -> Self:
-        self._placement.model.requires_grad_(requires_grad)
-        return self
 
     def training_state(self) -> dict[str, Any]:
         """A copy of the weights, buffers, optimizer, scheduler and step count. ``state_dict`` has the first two."""
@@ -201,7 +206,10 @@ class OnWorker(torch.autograd.Function):
         call, placement = ctx.call, ctx.call.placed._placement
         retain, weights = backward_keeps_graph(), backward_will_run(call.weights)
         sent = [grad if grad is None else Lossy(grad, placement.compress) for grad in grads]
-        with placement.guard(), placement.changing_grads(), placement.computing():
+        with placement.guard(), placement.computing():
+            placement.take_back()
+            if weights:
+                call.placed._scaling.factor()
             request = "backward", call.key, sent, retain, "now" if weights else "never"
             found = call.handle.post(request, computes=True).result()
             placement.has_grads |= weights

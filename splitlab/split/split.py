@@ -115,11 +115,12 @@ class Split(Trainer):
         ledger, handles = self._placement.ledger, self._placement.handles
         hooked = {name: weight for name, weight in ledger.parameters.items() if gradient_hooks(weight)}
         users = Counter(id(p) for h in handles if hooked and h.module is not None for p in h.module.parameters())
+        users.update(map(id, self._site.leaves))
         for name, weight in hooked.items():
             if max(users[id(weight)], len(ledger.holders[name])) > 1:
                 raise SplitlabError(
-                    f"{name!r} is used on both sides of a cut, so its gradient hook would see each side's share "
-                    "and never their sum. Remove the hook, or cut where all uses of that weight lie on one side."
+                    f"{name!r} is used on both sides of a cut, or by the loss too, so its gradient hook would see each "
+                    "share and never their sum. Remove the hook, or keep all uses of that weight in one stage."
                 )
 
     def _forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -199,3 +199,34 @@ def test_zero_grad_on_a_module_that_holds_it_reaches_the_worker(worker):
             assert list(net.parameters()) and list(net.modules())  # Looking clears nothing.
         remote.sync()
         assert_same_grads(model, plain)
+
+
+def test_a_parent_initializes_and_freezes_it(worker):
+    model, (x, y) = mlp(), batch()
+    plain = copy.deepcopy(model)
+    with sl.place(model[2:], worker, optimizer=sgd) as remote:
+        for net in (nn.Sequential(model[:2], remote), plain):
+            net.apply(lambda layer: isinstance(layer, nn.Linear) and nn.init.eye_(layer.weight))
+            net.requires_grad_(False)
+            next(net.parameters()).requires_grad_()
+            F.cross_entropy(net(x), y).backward()
+        assert_same_grads(model, plain)
+    assert_same_state(model, plain)
+
+
+def test_with_a_scaler_it_acts_as_a_second_optimizer(worker):
+    model = mlp()
+    plain, data = copy.deepcopy(model), [batch() for _ in range(12)]
+    scalers = [torch.amp.GradScaler("cpu", init_scale=2.0**21, growth_interval=3) for _ in range(2)]
+    with sl.place(model[2:], worker, optimizer=sgd, scaler=scalers[0]) as remote:
+        second = sgd(plain[2:].parameters())
+        runs = (nn.Sequential(model[:2], remote), remote.update), (plain, lambda: scalers[1].step(second))
+        for (net, update), scaler in zip(runs, scalers, strict=True):
+            first = sgd(net[0].parameters())
+            for x, y in data:
+                with torch.autocast("cpu", torch.float16):
+                    loss = F.cross_entropy(net(x), y)
+                scaler.scale(loss).backward()
+                scaler.step(first), update(), scaler.update(), net.zero_grad()
+    assert scalers[0].get_scale() == scalers[1].get_scale() < 2.0**21
+    assert_same_state(model, plain)

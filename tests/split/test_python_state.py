@@ -3,7 +3,9 @@
 import collections
 import dataclasses
 import functools
+import importlib
 import random
+import sys
 import threading
 from typing import ClassVar
 
@@ -144,6 +146,7 @@ def test_a_hook_that_fills_a_list_is_refused_on_a_worker(worker):
 
 
 PENALTIES, CALLS, NOISE = [], 0, np.random.default_rng(0)
+note = [].append
 
 
 class Apply(nn.Module):
@@ -185,6 +188,7 @@ class Meter:
     [
         (lambda x: PENALTIES.append(x.square().mean()), "the global PENALTIES"),
         (lambda x: x.register_hook(lambda grad: PENALTIES.append(grad)), "the global PENALTIES"),
+        (lambda _: note(1), "the global note"),
         (count_globally, "the global CALLS"),
         (lambda _: NOISE.random(), "the global NOISE"),
         (counter(), "the variable count"),
@@ -283,17 +287,13 @@ def test_a_buffer_that_changes_on_both_sides_is_refused(worker):
             split.train().step(*batch())
 
 
-def test_weights_that_are_edited_after_sync_reach_the_worker(worker):
+def test_an_edit_through_an_outdated_view_is_refused(worker):
     model = mlp()
-    plain = Plain(model)
+    plain, view = Plain(model), model[2].weight.detach()
     with split_of(model, "cpu", worker, snapshot_share=0) as split:
         train_both(split, plain)
-        split.sync()
-        for each in (model, plain.model):
-            nn.init.eye_(each[2].weight)
-        train_both(split, plain)
-        nn.init.zeros_(model[2].weight)
-        with pytest.raises(sl.SplitlabError, match=r"2\.weight were changed here while a worker held newer"):
+        view.zero_()
+        with pytest.raises(sl.SplitlabError, match=r"2\.weight were changed here, through a view"):
             split.step(*batch())
         train_both(split, plain)
     assert_same_state(model, plain.model)
@@ -378,26 +378,6 @@ def test_a_loss_that_calls_the_model_without_a_gradient_sees_current_weights(wor
     assert_same_state(model, plain.model)
 
 
-def test_edits_through_data_are_passed_on_after_sync_and_refused_before(worker):
-    def clip(model):
-        for parameter in model.parameters():
-            parameter.data.clamp_(-0.1, 0.1)
-
-    model = mlp()
-    plain = Plain(model)
-    with split_of(model, "cpu", worker, snapshot_share=0) as split:
-        for _ in range(3):
-            train_both(split, plain, 1)
-            split.sync()
-            clip(model)
-            clip(plain.model)
-        train_both(split, plain, 1)
-        model[2].weight.data.mul_(2)
-        with pytest.raises(sl.SplitlabError, match="changed here"):
-            split.sync()
-    assert_same_state(model, plain.model)
-
-
 def test_a_buffer_that_the_worker_never_changes_can_be_set_at_any_time(worker):
     model = mlp(Gain())
     del model[3].mask
@@ -436,3 +416,48 @@ def test_a_gradient_hook_on_a_tied_weight_is_refused(worker):
         with split_of(model, *devices, at=at) as split, pytest.raises(sl.SplitlabError, match="gradient hook"):
             split.step(*batch())
     assert_same_state(model, plain.model)
+
+
+def test_a_gradient_hook_on_a_weight_that_the_loss_reads_is_refused():
+    model = mlp()
+    model[4].weight.register_hook(lambda grad: grad.clamp(-0.01, 0.01))
+    split = split_of(model, "cpu", "cpu", loss=lambda out, _: out.sum() + model[4].weight.sum())
+    with split, pytest.raises(sl.SplitlabError, match="by the loss too"):
+        split.step(*batch())
+
+
+SOURCES = {
+    "settings": "import threading\nGAIN, LOCK = 1.0, threading.Lock()\n",
+    "layers": """
+import enum, functools, settings, torch
+SHIFT = 0.0
+Flag = enum.Flag("Flag", "A B")
+
+class Layer(torch.nn.Module):
+    writes = False
+
+    @functools.cached_property
+    def unused(self): ...
+
+    def forward(self, x):
+        if self.writes:
+            settings.GAIN += 1
+        return x * settings.GAIN + SHIFT * (Flag.A | Flag.B).value
+""",
+}
+
+
+def test_files_with_locks_in_them_are_followed_too(worker, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    for name, source in SOURCES.items():
+        (tmp_path / f"{name}.py").write_text(source)
+        monkeypatch.setitem(sys.modules, name, importlib.import_module(name))
+    layers = sys.modules["layers"]
+    model = mlp(layers.Layer())
+    plain = Plain(model)
+    with split_of(model, "cpu", worker) as split:
+        for layers.settings.GAIN, layers.SHIFT in ((1.0, 0.0), (2.0, 0.0), (2.0, 0.1)):
+            train_both(split, plain, 1)
+        model[3].writes = True
+        with pytest.raises(sl.SplitlabError, match=r"changes settings\.GAIN"):
+            split.step(*batch())

@@ -181,18 +181,6 @@ def test_the_models_own_state_dict_saves_and_loads_current_weights(worker):
     assert b"splitlab" not in pickle.dumps(model)
 
 
-def test_clearing_only_the_gradients_here_is_refused(worker):
-    model = mlp()
-    plain = Plain(model)
-    with split_of(model, "cpu", worker) as split:
-        split.backward(*batch())
-        model.zero_grad()
-        with pytest.raises(RuntimeError, match="this Split's zero_grad"):
-            split.step(*batch())
-        split.zero_grad()
-        train_both(split, plain)
-
-
 @pytest.mark.parametrize("clip", [False, True])
 def test_a_scaler_skips_and_rescales_as_in_plain_training(worker, clip):
     model = mlp()
@@ -210,7 +198,7 @@ def test_a_scaler_skips_and_rescales_as_in_plain_training(worker, clip):
                 theirs.unscale_(plain.optimizer)
                 nn.utils.clip_grad_norm_(plain.model.parameters(), 0.2)
                 split.clip_grad_norm_(0.2)
-                with pytest.raises(RuntimeError, match="has unscaled"):
+                with pytest.raises(RuntimeError, match="been unscaled"):
                     split.backward(x, y)
             split.update()
             theirs.step(plain.optimizer)
@@ -233,68 +221,6 @@ def test_an_overflow_on_one_stage_skips_the_update_on_all(worker):
         train_both(split, plain)
     assert scaler.get_scale() == 4
     assert_same_state(model, plain.model, 1e-6)
-
-
-def test_torchs_own_clipping_works_after_sync_and_is_refused_without(worker):
-    model = mlp()
-    plain = Plain(model)
-    with split_of(model, "cpu", worker) as split:
-        split.backward(*batch())
-        nn.utils.clip_grad_norm_(model.parameters(), 0.1)
-        with pytest.raises(RuntimeError, match="a worker still has its own"):
-            split.update()
-        split.zero_grad()
-        for _ in range(3):
-            x, y = batch()
-            split.backward(x, y), plain.backward(x, y)
-            split.sync()
-            for each in (model, plain.model):
-                nn.utils.clip_grad_norm_(each.parameters(), 0.1)
-                each[4].bias.grad = None
-            split.backward(x, y), plain.backward(x, y)
-            for each in (model, plain.model):
-                each[0].weight.grad.tril_()  # One gradient of this process needs no sync.
-            split.update(), plain.update()
-    assert_same_state(model, plain.model)
-
-
-def test_the_model_or_a_part_of_it_runs_on_current_weights_at_any_time(worker):
-    model, (x, _) = mlp(nn.GRUCell(8, 8)), batch()
-    uses = [
-        lambda net: net(x),
-        lambda net: net[2](torch.ones(8)),
-        lambda net: net[5].state_dict(),
-        lambda net: copy.deepcopy(net[2]).weight,
-        lambda net: pickle.loads(pickle.dumps(net))(x),
-    ]
-    plain = Plain(model)
-    with split_of(model, "cpu", worker, snapshot_share=0) as split:
-        for use in uses:
-            train_both(split, plain)
-            before = split.traffic.snapshots
-            model[0](x)
-            assert split.traffic.snapshots == before
-            torch.testing.assert_close(use(model), use(plain.model), rtol=0, atol=0)
-        assert b"splitlab" not in pickle.dumps(model)
-        assert split(input=x).equal(plain.model(x))
-    assert_same_state(model, plain.model)
-    assert all(vars(ours).keys() == vars(theirs).keys() for ours, theirs in zip(model, plain.model, strict=True))
-
-
-def test_layers_that_copy_themselves_in_their_own_way_give_working_copies(worker):
-    class Recurrent(nn.GRU):
-        def forward(self, x):
-            return super().forward(x)[0]
-
-    traced = torch.fx.symbolic_trace(nn.Sequential(nn.Linear(8, 8)))
-    model = mlp(Recurrent(8, 8), nn.utils.parametrizations.weight_norm(nn.Linear(8, 8)), traced)
-    plain, (x, _) = Plain(model), batch()
-    with split_of(model, "cpu", worker, snapshot_share=0) as split:
-        train_both(split, plain)
-        twin = copy.deepcopy(model)
-        split.step(*batch())
-    assert_same_state(twin, plain.model)
-    assert copy.deepcopy(twin)(x).equal(plain.model(x))
 
 
 def test_a_parameter_group_that_is_empty_on_one_stage(worker):

@@ -14,7 +14,7 @@ from . import modules
 
 PARAMETERS, BUFFERS = "_parameters", "_buffers"
 HOOKS = modules.HOOKS
-_OVERRIDE = modules.OVERRIDE
+_OVERRIDE = "_compiled_call_impl"
 BOOKKEEPING = modules.BOOKKEEPING - {"training"} | {_OVERRIDE}
 
 

@@ -10,11 +10,9 @@ from torch.nn.utils import parametrize
 
 _FRESH = vars(nn.Module())
 HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
-SAVING_HOOKS = ("_state_dict_pre_hooks", "_load_state_dict_pre_hooks")
-_STAYS_HOME = (*SAVING_HOOKS, "__getstate__")  # Nothing is saved or loaded on a worker.
-OVERRIDE = "_compiled_call_impl"
-BOOKKEEPING = frozenset([*_FRESH, "__getstate__"])
-"""The attributes that every module has, or that splitlab gives it."""
+_SAVING = ("_state_dict_pre_hooks", "_load_state_dict_pre_hooks")  # Nothing is saved or loaded on a worker.
+BOOKKEEPING = frozenset(_FRESH)
+"""The attributes that every module has."""
 
 
 def lean_state(module: nn.Module) -> dict[str, Any] | None:
@@ -24,13 +22,13 @@ def lean_state(module: nn.Module) -> dict[str, Any] | None:
         return None
     # A parametrized module refuses __getstate__ because its class is made on the fly, which cloudpickle can carry.
     made_up = "parametrizations" in module._modules and parametrize.is_parametrized(module)
-    state = vars(module) if made_up else kind.__getstate__(module)
+    state = vars(module) if made_up else module.__getstate__()
     if type(state) is not dict:
         return None
     return {
         key: value
         for key, value in state.items()
-        if key not in BOOKKEEPING or key == "training" or (value and key not in _STAYS_HOME)
+        if key not in BOOKKEEPING or key == "training" or (value and key not in _SAVING)
     }
 
 
@@ -59,12 +57,17 @@ def gradient_hooks(tensor: Tensor) -> tuple[list[Any], list[Any]] | None:
     return (list((tables[0] or {}).values()), list((tables[1] or {}).values())) if any(tables) else None
 
 
-def zero_grad_is_looking() -> bool:
-    """For a module's ``named_modules``: whether it is ``Module.zero_grad`` that wants them, for their parameters."""
+def asking_method() -> str | None:
+    """For a module's ``named_modules``: the method of ``nn.Module`` that wants them for their parameters, if any."""
     frame: Any = sys._getframe(1)
     while frame and frame.f_code.co_name in ("named_modules", "_named_members", "named_parameters", "parameters"):
         frame = frame.f_back
-    return bool(frame) and frame.f_code is nn.Module.zero_grad.__code__
+    return frame.f_code.co_name if frame and frame.f_globals is vars(torch.nn.modules.module) else None
+
+
+def count_as_stepped(optimizer: torch.optim.Optimizer) -> None:
+    """A scheduler warns if it is stepped before its optimizer is."""
+    optimizer._opt_called = True  # type: ignore[attr-defined]
 
 
 def backward_keeps_graph() -> bool:

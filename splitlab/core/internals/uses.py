@@ -1,76 +1,63 @@
-"""Hearing that a module is about to be called, saved, loaded or copied."""
+"""Hearing that a tensor is about to be used, whoever uses it."""
 
-from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor
 
-from .modules import OVERRIDE, SAVING_HOOKS
+_FORM = "shape size dim ndim numel nelement __len__ dtype device layout element_size nbytes is_floating_point"
+_FLAGS = "is_cuda is_cpu is_meta is_sparse is_complex is_leaf grad_fn requires_grad requires_grad_ __hash__"
+_READS_NOTHING = frozenset(f"{_FORM} {_FLAGS} register_hook register_post_accumulate_grad_hook".split())
 
 
 class BeforeUse:
-    """Runs ``notice(module)`` first, until it is removed. Copies and pickles of the module carry none of this.
+    """While tensors are armed, ``notice`` runs before anything reads or writes their values or their ``.grad``.
 
-    Calls come through the slot that ``Module.compile`` uses: a forward hook would switch off torch's fast paths.
+    It is told whether only ``.grad`` is wanted, and has to disarm them otherwise. An armed tensor is the same object
+    with another class.
     """
 
-    def __init__(self, module: nn.Module, notice: Callable[[nn.Module], None]) -> None:
-        self.module, self.notice, self.compiled = module, notice, module._compiled_call_impl
-        self.attributes = {OVERRIDE: _Local(self._call), "__getstate__": _Local(self._state)}
-        self.hooks = []
-        if not isinstance(module, torch.jit.ScriptModule):
-            hook = _Hook(notice)
-            self.hooks = [module.register_state_dict_pre_hook(hook), module.register_load_state_dict_pre_hook(hook)]
-            vars(module).update(self.attributes)
-
-    def _call(self, *args: Any, **kwargs: Any) -> Any:
-        self.notice(self.module)
-        return (self.compiled or self.module._call_impl)(*args, **kwargs)
-
-    def _state(self) -> Any:
-        self.notice(self.module)
-        state = type(self.module).__getstate__(self.module)
-        if not isinstance(state, dict):
-            return state
-        ours = {hook.id for hook in self.hooks}
-        return {
-            key: OrderedDict(item for item in value.items() if item[0] not in ours) if key in SAVING_HOOKS else value
-            for key, value in state.items()
-            if key not in self.attributes
-        }
-
-    def remove(self) -> None:
-        for hook in self.hooks:
-            hook.remove()
-        for key, ours in self.attributes.items():
-            if vars(self.module).get(key) is ours:
-                del vars(self.module)[key]
-        if self.compiled and not self.module._compiled_call_impl:
-            self.module._compiled_call_impl = self.compiled
-
-
-class _Local:
-    """A function that a class with its own way of copying itself copies as None."""
-
-    __slots__ = ("__call__",)
-
-    def __init__(self, function: Callable[..., Any]) -> None:
-        self.__call__ = function
-
-    def __reduce__(self) -> Any:
-        return type(None), ()
-
-
-class _Hook:
-    """The same for a hook, whose copy has to be callable, and does nothing."""
-
-    def __init__(self, notice: Callable[[nn.Module], None] = id) -> None:  # type: ignore[assignment]
+    def __init__(self, notice: Callable[[bool], None]) -> None:
         self.notice = notice
+        self._classes: dict[type, type] = {}
+        self._armed: list[tuple[Tensor, type]] = []
 
-    def __call__(self, module: nn.Module, *_: Any) -> None:
-        self.notice(module)
+    def arm(self, tensors: Iterable[Tensor]) -> None:
+        self._armed = [(tensor, type(tensor)) for tensor in tensors]
+        for tensor, kind in self._armed:
+            if kind not in self._classes:
+                self._classes[kind] = type(kind.__name__, (_Armed, kind), {"_watch": self, "__slots__": ()})
+            tensor.__class__ = self._classes[kind]
 
-    def __reduce__(self) -> Any:
-        return _Hook, ()
+    def disarm(self) -> None:
+        for tensor, kind in self._armed:
+            tensor.__class__ = kind
+        self._armed = []
+
+
+class _Armed:
+    __slots__ = ()
+    _watch: BeforeUse
+
+    @classmethod
+    @torch._disable_dynamo
+    def __torch_function__(cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        is_property = func.__name__ in ("__get__", "__set__", "__delete__")
+        name = getattr(func.__self__, "__name__", "") if is_property else func.__name__
+        if name not in _READS_NOTHING:
+            cls._watch.notice(name == "grad")
+        if not cls._watch._armed:
+            return func(*args, **(kwargs or {}))
+        with torch._C.DisableTorchFunctionSubclass():
+            return func(*args, **(kwargs or {}))
+
+    # A Parameter's own versions of these would give the copy this class.
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        self._watch.notice(False)
+        return self.__deepcopy__(memo)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        self._watch.notice(False)
+        return self.__reduce_ex__(protocol)

@@ -32,11 +32,13 @@ _GENERATORS: dict[type, tuple[Any, Any]] = {
 }
 
 
-def fingerprint(value: Any, held: Collection[int] = ()) -> Any:
-    """Equal before and after a call that changed nothing that ``value`` can reach, modules and weights aside."""
+def fingerprint(value: Any, held: Collection[int] = (), into_modules: bool = False) -> Any:
+    """Equal before and after a call that changed nothing that ``value`` can reach, weights and ``held`` aside."""
 
     def keep_out(part: Any) -> bool:
-        return isinstance(part, torch.Generator | weakref.ref) or (isinstance(part, nn.Module) and part is not value)
+        if isinstance(part, nn.Module):
+            return part is not value and (id(part) in held or not into_modules)
+        return isinstance(part, torch.Generator | weakref.ref)
 
     def state(part: Any) -> Any:
         if isinstance(part, torch.Generator):
@@ -45,6 +47,12 @@ def fingerprint(value: Any, held: Collection[int] = ()) -> Any:
 
     code, outside = pack(value, keep_out)
     return code, [(id(part), state(part)) for part in outside]
+
+
+def baseline(value: Any, held: Collection[int] = (), into_modules: bool = False) -> Any:
+    """A fingerprint to compare later ones with. The first pickling of a class leaves a note on it, so it takes two."""
+    fingerprint(value, held, into_modules)
+    return fingerprint(value, held, into_modules)
 
 
 class AttributeWatch:
@@ -70,8 +78,7 @@ class AttributeWatch:
             for key, value in table.items()
             if key not in BOOKKEEPING and key.isidentifier() and id(value) not in self.held and can_change(value)
         }
-        fingerprint(list(mutable.values()))  # The first pickling of a class leaves a note on it.
-        self.mutable = [(*place, fingerprint(place[2], self.held)) for place in mutable.values()]
+        self.mutable = [(*place, baseline(place[2], self.held)) for place in mutable.values()]
 
     def changes(self) -> list[Change]:
         for index, table, before in self.structure:
@@ -148,10 +155,9 @@ def _same(now: dict[str, Any], before: dict[str, Any]) -> bool:
 class HookWatch:
     """A hook that fills a list in the notebook would fill only the worker's copy of it."""
 
-    def __init__(self, stage: nn.Module) -> None:
+    def __init__(self, stage: nn.Module, others: Collection[tuple[str, Any]] = ()) -> None:
         hooks = [(name, hook) for name, module in stage.named_modules() for hook in module_hooks(module)]
-        fingerprint(hooks)  # The first pickling of a class leaves a note on it.
-        self.hooks = [(name, hook, fingerprint(hook)) for name, hook in hooks]
+        self.hooks = [(name, hook, baseline(hook)) for name, hook in [*hooks, *others]]
 
     def check(self) -> None:
         for name, hook, before in self.hooks:

@@ -15,6 +15,7 @@ from ...link.pickling import Packed, pack
 from .attributes import Change, follow
 from .hosted import HostedStage
 from .modes import read_modes
+from .optimizing import Optimizing
 from .stage import Call, Stage
 from .timeline import KINDS, Span, Timeline
 
@@ -56,6 +57,7 @@ class Handle:
         self.held: dict[str, Tensor] = {}
         """The user's tensors that this stage looks after, or has a copy of."""
         self.module: nn.Module | None = None
+        self.optimizing: Optimizing | None = None
         self.orders: list[Outcome] = []
 
     def post(
@@ -133,6 +135,10 @@ class RemoteHandle(Handle):
         self.ahead, self._streams, self._sent = [], {}, {}
         self.worker.connection.cancel()
 
+    def tuning(self) -> list[Call]:
+        """The call, if any, that gives the worker's optimizer the settings of the one here."""
+        return [("tune", news)] if self.optimizing and (news := self.optimizing.news()) else []
+
     def pack(self, module: nn.Module) -> Packed:
         """The module as it stands. This happens on every pass, so a Python value that the user changes takes effect."""
         hooked = [(tensor, hooks) for tensor in self.held.values() if (hooks := gradient_hooks(tensor))]
@@ -140,7 +146,7 @@ class RemoteHandle(Handle):
 
     def is_news(self, slot: str, packed: Packed, names: dict[int, str]) -> bool:
         """Whether ``packed`` differs from what the worker has in ``slot``. It is then taken as sent."""
-        tensors = [(id(t), t.requires_grad, id(t) in names or mark(t)) for t in packed.outside]
+        tensors = [(id(t), t.requires_grad, id(t) in names or mark(t, thorough=True)) for t in packed.outside]
         if slot in self._sent and self._sent[slot][0] == (packed.code, tensors):
             return False
         self._sent[slot] = (packed.code, tensors), packed  # Holding the tensors keeps their ids from being reused.

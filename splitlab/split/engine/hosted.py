@@ -13,7 +13,7 @@ from ...core.nest import map_tensors
 from ...core.streams import SEEDERS, Streams, differing, read_streams, write_streams
 from ...link.codecs import Lossy
 from ...link.pickling import is_library_function, unpack
-from .attributes import AttributeWatch, Change, HookWatch, fingerprint
+from .attributes import AttributeWatch, Change, HookWatch, baseline, fingerprint
 from .losses import Grads, JoinedLoss, evaluate
 from .modes import under_modes
 from .stage import Call, Stage, Weighing
@@ -114,15 +114,14 @@ class HostedStage(Stage):
 
     def load_loss(self, code: bytes, outside: list[Tensor]) -> None:
         self.function = unpack(code, [self._arrive(tensor) for tensor in outside])
-        fingerprint(self.function)  # The first pickling of a class leaves a note on it.
-        self.function_was = None if is_library_function(self.function) else fingerprint(self.function)
+        self.function_was = None if is_library_function(self.function) else baseline(self.function, into_modules=True)
 
     def loss(self, target: Any, scale: float) -> Tensor | None:
         """The loss of all micro-batches. None if the function changes Python state, and so has to run at home."""
         outputs, streams = self.outputs(), read_streams() if self.function_was else {}
         joined = JoinedLoss(self.function, outputs, target, self.device) if len(outputs) > 1 else None
         loss = joined.value if joined else evaluate(self.function, outputs[0], map_tensors(self._arrive, target))
-        if self.function_was and fingerprint(self.function) != self.function_was:
+        if self.function_was and fingerprint(self.function, into_modules=True) != self.function_was:
             write_streams(streams)
             return None
         if joined:

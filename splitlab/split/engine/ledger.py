@@ -13,9 +13,11 @@ from ...core.internals.modules import buffer_table, parameter_tables
 from ...core.internals.tensors import version_of
 from ...core.interrupts import Interrupts
 from ...core.text import listing
+from ...link.wire import is_plain
 from .handles import Handle, Outcome, RemoteHandle
 from .snapshots import detached
-from .weights import overwrite
+from .stage import Call
+from .weights import add_grad, overwrite
 
 SNAPSHOTS = "snapshots"
 
@@ -38,10 +40,13 @@ class Ledger:
         """The tied parameters for each (owner, stage with a copy)."""
         self.away: dict[str, Tensor] = {}
         """What only workers hold, so that the user's tensor may be out of date."""
+        self.shared: dict[str, Tensor] = {}
+        """What any worker holds."""
         self.outdated = False
+        self.lent = False
+        """Whether the user's code may have used the shared tensors since the stages last did."""
         self._versions: dict[str, int] = {}
         self._sums: dict[str, Any] = {}
-        self._turn = 0
         self._note_structure()
 
     def _note_structure(self) -> None:
@@ -70,7 +75,9 @@ class Ledger:
         self.refresh(missing.keys() & self.away.keys())
         parameters = {name: tensor for name, tensor in missing.items() if name in self.parameters}
         buffers = {name: tensor for name, tensor in missing.items() if name not in parameters}
-        handle.post(("hold", parameters, buffers), account=SNAPSHOTS).result()
+        tags = {name: {k: v for k, v in vars(p).items() if is_plain(v)} for name, p in parameters.items() if vars(p)}
+        handle.post(("hold", parameters, buffers), ("tag", tags), account=SNAPSHOTS).result()
+        self.shared |= missing if remote else {}
         handle.held |= missing
         for name, tensor in missing.items():
             holders = self.holders.setdefault(name, [])
@@ -99,9 +106,9 @@ class Ledger:
 
     def mark_current(self, names: Iterable[str]) -> None:
         for name in names:
-            if any(isinstance(holder, RemoteHandle) for holder in self.holders[name]):
+            if name in self.shared:
                 self._versions[name] = version_of(self.tensors[name])
-            if name in self.away:
+            if name in self.away or self.lent:
                 self._sums[name] = checksum(self.tensors[name])
 
     def sum_tied_grads(self) -> None:
@@ -131,12 +138,9 @@ class Ledger:
     def send_edits(self, thorough: bool = False) -> list[str]:
         """Pass on what the user changed in place. Returns the edits that can't be: they began from outdated values.
 
-        Finding an edit through ``.data`` means reading the tensor. Between two steps, one tensor is read, in turn.
+        Finding an edit through ``.data`` means reading the tensors, which is needed only while they are lent.
         """
-        self._turn += 1
-        read = list(self.away)
-        if read and self.outdated and not thorough:
-            read = [read[self._turn % len(read)]]
+        read = self.shared if self.lent else self.away if thorough else ()
         edited = [name for name, version in self._versions.items() if version_of(self.tensors[name]) != version]
         edited += [name for name in read if checksum(self.tensors[name]) != self._sums[name]]
         doomed = [
@@ -152,35 +156,53 @@ class Ledger:
             self.mark_current([name])
         return doomed
 
-    def fetch(self, also: list[str], grads: bool) -> list[dict[str, Any]]:
-        """Put what the workers have trained into the user's tensors, and return a copy of each optimizer's state."""
+    def fetch(self, also: list[str], optimizers: bool) -> list[dict[str, Any]]:
+        """Put what the workers have trained into the user's tensors. Returns a copy of each optimizer's state."""
         asked: dict[Handle, Outcome] = {}
         for remote in self._remotes():
             names = [name for name in self.owned(remote) if name in self.away]
-            asked[remote] = remote.post(
-                ("trained", names),
-                ("read", [name for name in names if name in also]),
-                ("grads", [name for name in names if grads and name in self.parameters], False),
-                ("optimizer_state",),
-                account=SNAPSHOTS,
-            )
+            calls: list[Call] = [("trained", names), ("read", [name for name in names if name in also])]
+            if optimizers:
+                calls += [*remote.tuning(), ("optimizer_state",)]
+            asked[remote] = remote.post(*calls, account=SNAPSHOTS)
         with Interrupts(allowed=True):
             answers = {handle: outcome.results() for handle, outcome in asked.items()}
-        for trained, read, found, _ in answers.values():
+        for trained, read, *_ in answers.values():
             for name, value in (trained | read).items():
                 overwrite(self.tensors[name], value)
             self.mark_current(trained | read)
-            for name, grad in found.items():
-                self.tensors[name].grad = grad.to(self.tensors[name].device)
         self.outdated = False
-        states = (answers[h][-1] if h in answers else detached(h.stage.optimizer_state()) for h in self.handles)
-        return [state for state in states if state]
+        states = {h: detached(h.optimizing.state()) for h in self.handles if optimizers and h.optimizing}
+        return [answers[h][-1] | {"scheduler": s["scheduler"]} if h in answers else s for h, s in states.items()]
+
+    def lend(self, grads: bool) -> None:
+        """Leave the tensors to the user's code. A gradient is a part here plus a part there, which now moves here."""
+        if grads:
+            self.sum_tied_grads()
+            for remote in self._remotes():
+                call = "grads", [name for name in self.owned(remote) if name in self.parameters], True
+                for name, grad in remote.post(call, account=SNAPSHOTS).result().items():
+                    add_grad(self.parameters[name], grad)
+        if not self.lent:
+            self.lent = True
+            self.mark_current(self.shared.keys() - self.away.keys())
+
+    def take_back(self) -> bool:
+        """Move the gradients of the workers' parameters from here to them, and say whether there were any."""
+        self.lent = False
+        found: dict[Handle, dict[str, Tensor]] = defaultdict(dict)
+        for name, tensor in self.shared.items():
+            if name in self.parameters and tensor.grad is not None and isinstance(self.holders[name][0], RemoteHandle):
+                found[self.holders[name][0]][name], tensor.grad = tensor.grad, None
+        for owner, grads in found.items():
+            owner.order(("add_grads", grads), account=SNAPSHOTS)
+        return bool(found)
 
     def _remotes(self) -> list[RemoteHandle]:
         return [handle for handle in self.handles if isinstance(handle, RemoteHandle)]
 
-    def clear_shown_grads(self) -> None:
-        """Those that :meth:`fetch` put on the user's tensors, to be looked at."""
+    def clear_stray_grads(self) -> None:
+        """Those that a failed pass left on tensors that no stage here looks after."""
         for tensor in self.away.values():
             tensor.grad = None
 

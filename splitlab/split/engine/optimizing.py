@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ...core.errors import SplitlabError
+from ...core.internals.modules import count_as_stepped
 
 MakeOptimizer = Callable[[list[tuple[str, Any]]], torch.optim.Optimizer]
 MakeScheduler = Callable[[torch.optim.Optimizer], Any]
@@ -59,12 +60,17 @@ class Optimizing:
                 "a list of (name, parameter) pairs: lambda named: torch.optim.SGD(named, lr=0.1)."
             )
         self.optimizer = optimizer
+        self._settings: dict[tuple[int, str], Any] = {}
         self.groups = [[names[id(parameter)] for parameter in group["params"]] for group in optimizer.param_groups]
         self.scheduler = scheduler(optimizer) if scheduler else None
 
     @classmethod
     def of(
-        cls, named: dict[str, Tensor], optimizer: MakeOptimizer, scheduler: MakeScheduler | None
+        cls,
+        named: dict[str, Tensor],
+        optimizer: MakeOptimizer,
+        scheduler: MakeScheduler | None,
+        saved: list[dict[str, Any]],
     ) -> "Optimizing | None":
         """None for a stage with nothing to train."""
         if not named:
@@ -75,12 +81,41 @@ class Optimizing:
             if "empty parameter list" in str(error):  # The function left out all of this stage's parameters.
                 return None
             raise
-        return cls(made, {id(tensor): name for name, tensor in named.items()}, scheduler)
+        optimizing = cls(made, {id(tensor): name for name, tensor in named.items()}, scheduler)
+        if saved:
+            optimizing.load(saved)
+        return optimizing
 
-    def step(self, schedule: bool) -> None:
-        self.optimizer.step()
-        if schedule and self.scheduler and not isinstance(self.scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau):
+    def schedule_after_update(self) -> None:
+        if self.scheduler and not isinstance(self.scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau):
             self.scheduler.step()
+
+    def rates(self) -> list[float]:
+        return [float(group["lr"]) for group in self.optimizer.param_groups]
+
+    def keep_only_settings(self) -> None:
+        """From now on this stands for an optimizer on a worker, which is sent the :meth:`news`."""
+        self.optimizer.state.clear()
+        count_as_stepped(self.optimizer)
+
+    def news(self) -> dict[tuple[int, str], Any]:
+        """By group and name, the settings that have changed since the last call."""
+        earlier, self._settings = (
+            self._settings,
+            {
+                (index, key): value
+                for index, group in enumerate(self.optimizer.param_groups)
+                for key, value in group.items()
+                if key not in _MEMBERS
+            },
+        )
+        now = self._settings.items()
+        return {at: v for at, v in now if at not in earlier or v is not earlier[at] or isinstance(v, Tensor | list)}
+
+    def tune(self, news: dict[tuple[int, str], Any]) -> None:
+        for (index, key), value in news.items():
+            group = self.optimizer.param_groups[index]
+            group[key] = value.to(group[key].device) if isinstance(group.get(key), Tensor) else value
 
     def state(self) -> dict[str, Any]:
         """Not a copy: it points at the live tensors."""

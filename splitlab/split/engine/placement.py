@@ -4,12 +4,14 @@ import contextlib
 import itertools
 import time
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ...core.errors import SplitlabError
+from ...core.internals.uses import BeforeUse
 from ...core.interrupts import Interrupts
 from ...core.streams import derive_seed
 from ...core.text import listing
@@ -17,7 +19,6 @@ from ...link.client import Worker
 from ...link.errors import WorkerLost
 from . import snapshots
 from .optimizing import MakeOptimizer, MakeScheduler
-from .shown import ShownGrads
 from .staging import Place, Staging
 
 
@@ -44,9 +45,8 @@ class Placement(Staging):
         self._snapshot_due = 0.0
         self._attempts = itertools.count()
         self._proven = False
-        self._shown: ShownGrads | None = None
-        self.busy = 0
-        """How many guards are open."""
+        self._guards = 0
+        self._uses = BeforeUse(self._catch_up)
 
     @contextlib.contextmanager
     def guard(self) -> Iterator[None]:
@@ -54,7 +54,8 @@ class Placement(Staging):
         if self.ended:
             raise type(self.ended)(*self.ended.args)
         with Interrupts(allowed=False):
-            self.busy += 1
+            self._guards += 1
+            self._uses.disarm()
             try:
                 yield
             except WorkerLost as error:
@@ -68,20 +69,46 @@ class Placement(Staging):
                 )
                 raise type(self.ended)(*self.ended.args) from None
             finally:
-                self.busy -= 1
+                self._guards -= 1
+                if not self._guards and not self.ledger.lent:
+                    self._uses.arm(self.ledger.shared.values())
+
+    def _catch_up(self, only_grad: bool) -> None:
+        """The user's code is about to use a tensor whose newest value, or part of whose gradient, a worker may have."""
+
+        def lend() -> None:
+            with self.guard():
+                self.lend(snapshot=False)
+
+        if self.has_grads or not only_grad:
+            # That code may be under a tracer, a transform or a mode. A new thread is under none.
+            with Interrupts(allowed=False), ThreadPoolExecutor(1) as thread:
+                thread.submit(lend).result()
+
+    def lend(self, snapshot: bool = True) -> None:
+        """Put the current weights and all the gradients into the user's model, to be used as in one process."""
+        if snapshot or (self.ledger.outdated and self.ledger.away):
+            self.sync(snapshot)
+        self.ledger.lend(self.has_grads)
+
+    def take_back(self) -> None:
+        """Pass on what the user has done to the model's weights and gradients."""
+        if self.ledger.send_edits():
+            self.sync()
+        self.has_grads |= self.ledger.take_back()
 
     def prepare(self, modules: Sequence[nn.Module]) -> None:
         """Before a pass: place the stages if this is the first, and catch up with what the user has changed."""
         if self.handles:
             self.ledger.check_structure()
-            if self.ledger.send_edits():
-                self.sync()
         else:
             try:
-                self._place(modules)
+                with torch.inference_mode(False):
+                    self._place(modules)
             except BaseException:
                 self._unplace()
                 raise
+        self.take_back()
         self.passes += 1
         self.ledger.outdated |= self.model.training or any(module.training for module in modules)
 
@@ -99,7 +126,7 @@ class Placement(Staging):
 
     def _unplace(self) -> None:
         self._drop_stages()
-        self.has_grads, self._proven, self._shown = False, False, None
+        self.has_grads = self._proven = False
 
     @contextlib.contextmanager
     def computing(self) -> Iterator[None]:
@@ -117,62 +144,54 @@ class Placement(Staging):
     def attempt(self) -> Iterator[None]:
         """A forward and backward pass that adds its gradients to the earlier ones, or leaves no trace."""
         attempt, ledger = next(self._attempts), self.ledger
-        with self.changing_grads():
-            self.new_timeline()
-            buffers = [(table, dict(table)) for table in ledger.buffer_tables]
-            for handle in self.handles:
-                handle.begin(attempt)
-            try:
-                with self.computing():
-                    yield
-                    ledger.check_no_gradient_is_stranded()
-            except BaseException:
-                for table, earlier in buffers:
-                    table.update(earlier)
-                self.tell("undo", attempt)
-                raise
-            if self.has_grads:
-                self.tell("keep")
-            self.has_grads = True
-
-    @contextlib.contextmanager
-    def changing_grads(self) -> Iterator[None]:
-        """Around all that reads or changes the gradients, so that the user's own edits can be told from these."""
-        if self._shown:
-            self._shown.send_edits(self.kind)
-        self.ledger.clear_shown_grads()
+        self.new_timeline()
+        buffers = [(table, dict(table)) for table in ledger.buffer_tables]
+        for handle in self.handles:
+            handle.begin(attempt)
         try:
-            yield
-        finally:
-            self._shown = ShownGrads(self.ledger, complete=False) if self.has_grads and self.remotes else None
+            with self.computing():
+                yield
+                ledger.check_no_gradient_is_stranded()
+        except BaseException:
+            for table, earlier in buffers:
+                table.update(earlier)
+            ledger.clear_stray_grads()
+            self.tell("undo", attempt)
+            raise
+        for handle in self.handles:
+            if self.has_grads or handle not in self.remotes:
+                handle.order(("keep",))
+        self.has_grads = True
 
     def zero_grad(self) -> None:
         self.tell("zero_grad")
-        self.ledger.clear_shown_grads()
-        self.has_grads, self._shown = False, None
+        self.model.zero_grad()
+        self.has_grads = False
 
     def clip_grad_norm_(self, max_norm: float, norm_type: float) -> Tensor:
-        with self.changing_grads():
-            self.ledger.sum_tied_grads()
-            norms = {name: norm for found in self.ask("norms", norm_type) for name, norm in found.items()}
-            ordered = [norms[name].cpu() for name in self.ledger.parameters if name in norms]
-            total = torch.linalg.vector_norm(torch.stack(ordered), norm_type) if ordered else torch.tensor(0.0)
-            self.tell("clip", max_norm, total)
+        self.take_back()
+        self.ledger.sum_tied_grads()
+        norms = {name: norm for found in self.ask("norms", norm_type) for name, norm in found.items()}
+        ordered = [norms[name].cpu() for name in self.ledger.parameters if name in norms]
+        total = torch.linalg.vector_norm(torch.stack(ordered), norm_type) if ordered else torch.tensor(0.0)
+        self.tell("clip", max_norm, total)
         return total
 
     def update(self, schedule: bool) -> None:
         """Step every optimizer. Workers aren't waited for, except the first time, when most mistakes show."""
         self.confirm(interruptible=False)  # A step that stopped here would leave its gradients to be counted twice.
-        with self.changing_grads():
-            self.ledger.sum_tied_grads()
-            for remote in self.remotes:
-                remote.order(("seed", derive_seed(self.steps, -1, remote.index), ["torch"]), ("update", schedule))
-            with self._all_or_none():
-                for handle in self.handles:
-                    if handle not in self.remotes:
-                        handle.order(("update", schedule))
-            self.ledger.spread_tied_weights()
-            self.steps, self.passes, self.has_grads, self.ledger.outdated = self.steps + 1, 0, False, True
+        self.ledger.sum_tied_grads()
+        for remote in self.remotes:
+            seed = ("seed", derive_seed(self.steps, -1, remote.index), ["torch"])
+            remote.order(*remote.tuning(), seed, ("update",))
+        with self._all_or_none():
+            for handle in self.handles:
+                if handle not in self.remotes:
+                    handle.order(("update",))
+                if schedule and handle.optimizing:
+                    handle.optimizing.schedule_after_update()
+        self.ledger.spread_tied_weights()
+        self.steps, self.passes, self.has_grads, self.ledger.outdated = self.steps + 1, 0, False, True
         if not self._proven:
             self.confirm()
             self._proven = True
@@ -195,29 +214,21 @@ class Placement(Staging):
                 error.add_note(f"Other stages may have made this update, so all have gone back to step {self.steps}.")
             raise
 
-    def sync(self, grads: bool = False) -> dict[str, Any]:
-        """Bring the user's model up to date, and take a snapshot."""
-        if not self.handles:
-            return snapshots.capture(
-                self.kind, self.model, self.steps, self.snapshot["stages"] if self.snapshot else []
-            )
+    def sync(self, snapshot: bool = True) -> None:
+        """Bring the user's weights and buffers up to date. A snapshot has the optimizers' state too."""
         self.confirm()
         start = time.perf_counter()
         doomed = self.ledger.send_edits(thorough=True)
-        if grads := grads and self.has_grads:
-            with self.changing_grads():
-                self.ledger.sum_tied_grads()
-        stages = self.ledger.fetch(doomed, grads)
-        if grads:
-            self._shown = ShownGrads(self.ledger, complete=True)
-        self.snapshot = snapshots.capture(self.kind, self.model, self.steps, stages)
-        self._schedule_snapshot(time.perf_counter() - start)
+        stages = self.ledger.fetch(doomed, snapshot)
+        if snapshot:
+            saved = stages if self.handles or not self.snapshot else self.snapshot["stages"]
+            self.snapshot = snapshots.capture(self.kind, self.model, self.steps, saved)
+            self._schedule_snapshot(time.perf_counter() - start)
         if doomed:
             raise SplitlabError(
-                f"{listing(doomed, 4)} were changed here while a worker held newer values, which have now replaced "
-                "that change. Make it again: a change that follows sync() reaches the worker."
+                f"{listing(doomed, 4)} were changed here, through a view taken earlier, while a worker held newer "
+                "values. Those have now replaced that change. Make it again, on the model's own tensors."
             )
-        return self.snapshot
 
     def _schedule_snapshot(self, cost: float) -> None:
         self._snapshot_due = time.perf_counter() + (cost / self.snapshot_share if self.snapshot_share else float("inf"))
@@ -230,10 +241,10 @@ class Placement(Staging):
             self.snapshot, self.steps, self.passes = state, state["steps"], 0
 
     def state_dict(self) -> dict[str, Any]:
-        if self.ended and self.snapshot:
-            return snapshots.detached(self.snapshot)
-        with self.guard():
-            return snapshots.detached(self.sync())
+        if not (self.ended and self.snapshot):
+            with self.guard():
+                self.sync()
+        return snapshots.detached(self.snapshot)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         snapshots.check_fits(state, self.kind, self.model)
@@ -245,7 +256,7 @@ class Placement(Staging):
             return
         with self.guard():
             try:
-                self.snapshot = self.sync()
+                self.sync()
             except KeyboardInterrupt as interrupt:
                 self.restore(self.snapshot)
                 interrupt.add_note(f"The worker's weights didn't arrive, so the model is left at step {self.steps}.")

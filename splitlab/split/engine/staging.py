@@ -7,13 +7,14 @@ from typing import Any, ClassVar
 import torch
 from torch import nn
 
+from ...core.errors import SplitlabError
 from ...core.interrupts import Interrupts
 from ...core.streams import SEEDERS, derive_seed
 from ...link.client import Worker
 from .handles import Handle, Outcome, RemoteHandle
 from .hosted import HostedStage
 from .ledger import SNAPSHOTS, Ledger
-from .optimizing import MakeOptimizer, MakeScheduler, share_of
+from .optimizing import MakeOptimizer, MakeScheduler, Optimizing, share_of
 from .timeline import Timeline
 
 Place = torch.device | Worker
@@ -49,7 +50,6 @@ class Staging:
         self.handles = [self._make_handle(index, place, codecs[index]) for index, place in enumerate(self.places)]
         self.remotes = [handle for handle in self.handles if isinstance(handle, RemoteHandle)]
         self.ledger = self.ledger_type(self.model, self.handles)
-        self.model.zero_grad()
         with Interrupts(allowed=True):
             self.ledger.distribute([[*module.parameters(), *module.buffers()] for module in modules])
 
@@ -57,16 +57,34 @@ class Staging:
         return RemoteHandle(index, place, codecs, HostedStage) if isinstance(place, Worker) else Handle(index, place)
 
     def _make_optimizers(self, saved: list[dict[str, Any]]) -> None:
-        made = []
+        """Each stage has an optimizer here. A worker's holds only the settings, for the schedulers and the user."""
+        if self.optimizer is None:
+            return
+        ledger, made = self.ledger, {}
+        owned = {h: {n: ledger.parameters[n] for n in ledger.owned(h) if n in ledger.parameters} for h in self.handles}
+        for remote in self.remotes:
+            trainable = {name: parameter.requires_grad for name, parameter in owned[remote].items()}
+            call = ("optimize", trainable, self.optimizer, share_of(saved, list(trainable)))
+            made[remote] = remote.post(call, account=SNAPSHOTS)
         # Interrupts wait here: the first optimizer imports much of torch, and half an import can't be repeated.
-        for handle in reversed(self.handles) if self.optimizer else ():
-            names = [name for name in self.ledger.owned(handle) if name in self.ledger.parameters]
-            trainable = {name: self.ledger.parameters[name].requires_grad for name in names}
-            call = ("optimize", trainable, self.optimizer, self.scheduler, share_of(saved, names))
-            made.append(handle.post(call, account=SNAPSHOTS))
+        for handle, named in owned.items():
+            share = share_of(saved, [] if handle in made else list(named))
+            handle.optimizing = Optimizing.of(named, self.optimizer, self.scheduler, share)
+            handle.stage.optimizing = handle.optimizing
         with Interrupts(allowed=True):
-            for outcome in made:
-                outcome.result()
+            for remote, outcome in made.items():
+                if outcome.result() != (remote.optimizing and remote.optimizing.groups):
+                    raise SplitlabError(
+                        "the optimizer function chose other parameter groups on a worker, which has copies of the "
+                        "parameters. Choose by name, shape or attribute, and not by id() or `is`."
+                    )
+                if remote.optimizing:
+                    remote.optimizing.keep_only_settings()
+
+    def schedule(self, *args: Any) -> None:
+        for handle in self.handles:
+            if handle.optimizing and handle.optimizing.scheduler:
+                handle.optimizing.scheduler.step(*args)
 
     def _drop_stages(self) -> None:
         self.ledger.return_to_devices()

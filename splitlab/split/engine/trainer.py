@@ -13,7 +13,6 @@ from .losses import Loss
 from .optimizing import check_factories
 from .owner import Owner
 from .placement import Placement
-from .scaling import Scaling
 from .staging import Place
 from .timeline import Timeline
 
@@ -41,12 +40,9 @@ class Trainer(Owner):
         if not callable(loss):
             raise TypeError(f"loss is a {type(loss).__name__}. Pass a function of the model's output and y.")
         check_factories(placement.optimizer, placement.scheduler)
-        if scaler is not None and not isinstance(scaler, torch.amp.GradScaler):
-            raise TypeError(f"scaler is a {type(scaler).__name__}. Pass a torch.amp.GradScaler.")
-        self._scaling = Scaling(scaler, placement) if scaler is not None and scaler.is_enabled() else None
         self.model: nn.Module = placement.model
         self.loss, self.auto_schedule = loss, auto_schedule
-        self._own(placement)
+        self._own(placement, scaler)
 
     def step(self, x: Any, y: Any = None) -> Tensor:
         """What ``loss(model(x), y)``, backward and an optimizer step would do. Returns the loss."""
@@ -61,24 +57,19 @@ class Trainer(Owner):
         If it raises or is interrupted, gradients and buffers are as they were before the call.
         """
         with self._placement.guard(), torch.enable_grad():
-            return self._backward(*as_call(x), y, float(scale) * (self._scaling.factor() if self._scaling else 1))
-
-    def clip_grad_norm_(self, max_norm: float, norm_type: float = 2.0) -> Tensor:
-        with self._placement.guard():
-            if self._scaling:
-                self._scaling.unscale()
-            return super().clip_grad_norm_(max_norm, norm_type)
+            return self._backward(*as_call(x), y, float(scale) * self._scaling.factor())
 
     def update(self) -> None:
         """Step each optimizer and scheduler, and clear the gradients."""
         with self._placement.guard():
+            self._placement.take_back()
             if not self._placement.has_grads:
                 raise SplitlabError(
                     "there are no gradients to apply. Call backward(x, y) first, or step(x, y) for both."
                 )
-            if self._scaling:
-                self._scaling.before_update()
+            self._scaling.before_update()
             self._placement.update(self.auto_schedule)
+            self._scaling.after_update()
 
     def zero_grad(self) -> None:
         """Throw away the gradients so far, to skip an update."""

@@ -1,6 +1,8 @@
 """Variables outside any module that a worker has only a copy of: globals, closures and class attributes."""
 
 import contextlib
+import enum
+import sys
 import types
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
@@ -31,7 +33,9 @@ class VariableWatch:
             self.scopes[id(part.__globals__)] = "the global ", lambda: part.__globals__
             if part.__closure__:
                 self.scopes[id(part)] = "the variable ", lambda: _closure(part)
-        elif callable(part) and not isinstance(part, nn.Module) and hasattr(part, "__dict__"):
+        elif isinstance(part, types.ModuleType) and sys.modules.get(part.__name__) is not part:
+            self.scopes[id(part)] = f"{part.__name__}.", lambda: vars(part)
+        elif callable(part) and not isinstance(part, nn.Module | enum.EnumType) and hasattr(part, "__dict__"):
             owner = part if isinstance(part, type) else type(part)
             if is_users_code(owner):
                 self.scopes[id(part)] = f"{owner.__name__}.", lambda: vars(part)
@@ -42,17 +46,16 @@ class VariableWatch:
             (key, name): (id(value), self._contents(value), value)
             for key, (_, scope) in self.scopes.items()
             for name, value in scope().items()
-            if not name.startswith("__") and not callable(value)
+            if not name.startswith("__")
         }
 
     def _contents(self, value: Any) -> Any:
+        if isinstance(value, types.BuiltinMethodType | types.MethodType):  # Such as a list's append.
+            value = value.__self__
         is_code = isinstance(value, types.ModuleType) or hasattr(type(value), "__get__")
         if is_code or not can_change(value) or id(value) in self.followed:
             return None
-        try:
-            return fingerprint(value, self.followed)
-        except SplitlabError:  # A lock or a file, in a module that the worker has imported for itself.
-            return None
+        return fingerprint(value, self.followed)
 
     @contextlib.contextmanager
     def unchanged(self) -> Iterator[None]:

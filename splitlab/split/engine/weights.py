@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from ...core.autocast import without_autocast
 from ...core.contents import checksum
 from ...core.errors import SplitlabError
-from .optimizing import MakeOptimizer, MakeScheduler, Optimizing
+from .optimizing import MakeOptimizer, Optimizing
 
 
 class Weights:
@@ -38,18 +38,22 @@ class Weights:
         for tensor in map(self.tensor, parameters | buffers):
             if tensor.device != self.device:
                 tensor.data = tensor.data.to(self.device)
+                tensor.grad = None if tensor.grad is None else tensor.grad.to(self.device)
 
-    def optimize(
-        self,
-        trainable: dict[str, bool],
-        optimizer: MakeOptimizer,
-        scheduler: MakeScheduler | None,
-        saved: list[dict[str, Any]] | None,
-    ) -> None:
+    def tag(self, attributes: dict[str, dict[str, Any]]) -> None:
+        """Give parameters the attributes, such as ``_no_weight_decay``, that the user's own have."""
+        for name, values in attributes.items():
+            vars(self.tensor(name)).update(values)
+
+    def optimize(self, trainable: dict[str, bool], optimizer: MakeOptimizer, saved: list[dict[str, Any]]) -> Any:
+        """Make an optimizer, and return the names in its groups."""
         named = {name: self.parameters[name].requires_grad_(flag) for name, flag in trainable.items()}
-        self.optimizing = Optimizing.of(named, optimizer, scheduler)
-        if self.optimizing and saved:
-            self.optimizing.load(saved)
+        self.optimizing = Optimizing.of(named, optimizer, None, saved)
+        return self.optimizing and self.optimizing.groups
+
+    def tune(self, news: dict[tuple[int, str], Any]) -> None:
+        assert self.optimizing
+        self.optimizing.tune(news)
 
     # A backward pass is all or nothing: `begin`, then `keep` or `undo`.
 
@@ -84,11 +88,7 @@ class Weights:
 
     def add_grads(self, grads: dict[str, Tensor]) -> None:
         for name, grad in grads.items():
-            parameter = self.parameters[name]
-            parameter.grad = _sum(grad.to(parameter.device), parameter.grad)
-
-    def set_grad(self, name: str, grad: Tensor | None) -> None:
-        self.parameters[name].grad = None if grad is None else grad.to(self.parameters[name].device)
+            add_grad(self.parameters[name], grad)
 
     def norms(self, order: float) -> dict[str, Tensor]:
         grads = self.grads(list(self.parameters), take=False)
@@ -103,20 +103,13 @@ class Weights:
     def clip(self, max_norm: float, total: Tensor) -> None:
         nn.utils.clip_grads_with_norm_(self.parameters.values(), max_norm, total)
 
-    def update(self, schedule: bool) -> None:
+    def update(self) -> None:
         for name in self.grads(list(self._untrained), take=False):
             del self._untrained[name]
         if self.optimizing:
             with without_autocast():
-                self.optimizing.step(schedule)
+                self.optimizing.optimizer.step()
         self.zero_grad()
-
-    def schedule(self, *args: Any) -> None:
-        if self.optimizing and self.optimizing.scheduler:
-            self.optimizing.scheduler.step(*args)
-
-    def learning_rates(self) -> list[float]:
-        return [float(group["lr"]) for group in self.optimizing.optimizer.param_groups] if self.optimizing else []
 
     def read(self, names: list[str]) -> dict[str, Tensor]:
         return {name: self.tensor(name).detach() for name in names}
@@ -153,10 +146,15 @@ class Weights:
 
 
 def overwrite(tensor: Tensor, value: Tensor) -> None:
-    if tensor.shape == value.shape and 0 not in tensor.stride():
+    if (tensor.shape, tensor.dtype) == (value.shape, value.dtype) and 0 not in tensor.stride():
         tensor.detach().copy_(value)
-    else:  # A buffer that forward has resized, or one made by `expand`.
+    else:  # A buffer that forward has resized or that `expand` made, or a tensor that has been given another dtype.
         tensor.data = value.to(tensor.device, copy=True)
+
+
+def add_grad(parameter: Tensor, grad: Tensor) -> None:
+    """``grad`` may be overwritten."""
+    parameter.grad = _sum(grad.to(parameter.device), parameter.grad)
 
 
 def _sum(ours: Tensor, other: Tensor | None) -> Tensor:

@@ -10,7 +10,7 @@ from ...core.collector import collector_paused
 from ...core.contents import checksum
 from ...core.errors import SplitlabError
 from ...core.nest import distinct_tensors, map_tensors
-from ..engine.attributes import fingerprint
+from ..engine.attributes import baseline, fingerprint
 from ..engine.hosted import HostedStage
 from .changes import Copies
 from .outline import first_difference
@@ -34,7 +34,6 @@ class Front(Side):
         self.sends_saved, self.portable = sends_saved, portable
 
     def begin(self, attempt: int) -> None:
-        self.zero_grad()  # Those that sync() showed to the user.
         super().begin(attempt)
         self._earlier_sums = dict(self._sums)
 
@@ -119,10 +118,10 @@ class Front(Side):
 
 class HostedFront(Front, HostedStage):
     def forward(self, key: int | None, args: Any, kwargs: dict[str, Any], *_: Any) -> Any:
-        fingerprint(self.module.loss)  # The first pickling of a class leaves a note on it.
-        before = fingerprint(self.module.loss)
+        ours = {*self.attributes.held, *map(id, self.attributes.modules)}
+        before = baseline(self.module.loss, ours, into_modules=True)
         output = super().forward(key, args, kwargs)
-        if fingerprint(self.module.loss) != before:
+        if fingerprint(self.module.loss, ours, into_modules=True) != before:
             raise SplitlabError(
                 "the loss changes a variable outside itself. On a worker that is a copy, which you would never see. "
                 "Use the loss that step() returns, or make the first device one of this process."

@@ -13,7 +13,7 @@ from ...link.channel import SHARED
 from ...link.client import Worker
 from ...link.pickling import Packed, pack
 from ..engine.handles import Handle, RemoteHandle
-from ..engine.ledger import SNAPSHOTS, Ledger
+from ..engine.ledger import Ledger
 from ..engine.placement import Placement
 from ..engine.staging import Place
 from .changes import Copies
@@ -100,12 +100,6 @@ class PairLedger(Ledger):
             asked.extend(twin.post(("updated", names)) for names in itertools.islice(parts, 1))
             front.order(("write", weights))
             self.mark_current(weights.keys() - self.away.keys())
-
-    def fetch(self, also: list[str], grads: bool) -> list[dict[str, Any]]:
-        if names := [name for name in self.parameters if grads and name not in self.away]:
-            for name, grad in self.handles[1].post(("grads", names, False), account=SNAPSHOTS).result().items():
-                self.tensors[name].grad = grad.to(self.tensors[name].device)
-        return super().fetch(also, grads)
 
 
 class Pair(Placement):

@@ -18,7 +18,7 @@ from ...core.nest import map_tensors
 from ...core.streams import streams_kept, write_streams
 from ...core.walk import walk
 from ...link.pickling import unpack
-from ..engine.attributes import AttributeWatch, HookWatch, fingerprint
+from ..engine.attributes import AttributeWatch, HookWatch
 from ..engine.hosted import HostedStage
 from ..engine.losses import Grads
 from ..engine.stage import Stage
@@ -177,17 +177,14 @@ class Twin(Side, HostedStage):
         if reusable and not hooks:
             return None
         hooks += [] if reusable else [("a tensor", hook) for hook in self._recording.tensor_hooks]
-        fingerprint(hooks)  # The first pickling of a class leaves a note on it.
         # What forward changed here doesn't count: the first device has done that for real.
         self.attributes = AttributeWatch(self.module, self.attributes.held)
-        watch = HookWatch(self.module)
-        watch.hooks += [(name, hook, fingerprint(hook)) for name, hook in hooks]
-        return watch
+        return HookWatch(self.module, hooks)
 
-    def update(self, schedule: bool) -> None:
+    def update(self) -> None:
         before = {name: None if p.grad is not None else version_of(p) for name, p in self.parameters.items()}
         try:
-            super().update(schedule)
+            super().update()
         finally:
             self._moved = {name for name, version in before.items() if version_of(self.parameters[name]) != version}
 
