@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .errors import SplitlabError
 from .internals.tensors import version_of
-from .nest import map_tensors, tensors_in
+from .nest import distinct_tensors, map_tensors
 
 
 class Boundary:
@@ -92,7 +92,7 @@ def continue_backward(
 
 def grad_sources(nest: Any) -> list[Tensor]:
     """The tensors of ``nest`` that a :class:`Boundary` would list as its ``sources``."""
-    return list({id(tensor): tensor for tensor in tensors_in(nest) if tensor.requires_grad}.values())
+    return [tensor for tensor in distinct_tensors(nest) if tensor.requires_grad]
 
 
 def overlapping(tensors: Sequence[Tensor]) -> list[Tensor]:

@@ -9,7 +9,8 @@ from typing import Any
 
 from torch import Tensor
 
-_ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
+ATOMS = frozenset({type(None), bool, int, float, str})
+"""The types that hold nothing, and that JSON carries as they are."""
 
 
 def tensors_in(nest: Any) -> list[Tensor]:
@@ -44,7 +45,7 @@ def map_tensors(fn: Callable[[Tensor], Any], nest: Any, _open: tuple[int, ...] =
     """``nest`` with ``fn(t)`` for each tensor ``t``. A container is copied only if something in it changes."""
     if isinstance(nest, Tensor):
         return fn(nest)
-    if type(nest) in _ATOMS or id(nest) in _open:
+    if type(nest) in ATOMS or id(nest) in _open:
         return nest
     inside = (*_open, id(nest))
     changed = {key: new for key, old in children(nest).items() if (new := map_tensors(fn, old, inside)) is not old}
@@ -66,7 +67,7 @@ def named_in(
     """
     if isinstance(nest, Tensor):
         yield name, nest
-    elif type(nest) not in _ATOMS and id(nest) not in _open:
+    elif type(nest) not in ATOMS and id(nest) not in _open:
         for key, item in children(nest).items():
             yield from named_in(item, step(name, nest, key), step, (*_open, id(nest)))
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ..core.internals.anatomy import base_of
 from ..core.internals.observing import attach, in_function_forward
+from ..core.nest import ATOMS
 from .attributes import overwrite
 from .facts import CLEAN, Cut, How, Leaf, Op, Stamp, Taint, Write, merged
 from .lineage import Alias
@@ -32,7 +33,6 @@ SECOND_IS_SHAPE = names("to type_as view_as expand_as reshape_as")
 _ESCAPES = names("item tolist numpy array float int index")  # These give Python or NumPy numbers.
 _AUGMENTED = names("__setitem__ __iadd__ __isub__ __imul__ __idiv__ __itruediv__ __ipow__ __ifloordiv__ __imod__")
 _ALIASES = names("data detach")
-_ATOMS = frozenset({type(None), bool, int, float, str})
 _SEQUENCES = (list, tuple)
 # Which layer of an `nn.Sequential` runs is slow to find out, and these are seldom to blame.
 _LAYERS = names("linear conv1d conv2d conv3d batch_norm embedding cross_entropy")
@@ -52,7 +52,7 @@ def operands(values: Any, depth: int = 3) -> list[Tensor]:
     """The tensors among arguments. Unlike ``tensors_in``, it runs for every operation, so it opens sequences only."""
     found = []
     for value in values:
-        if type(value) in _ATOMS:
+        if type(value) in ATOMS:
             continue
         if isinstance(value, _SEQUENCES):
             if depth and (len(value) < 64 or isinstance(value[-1], Tensor)):

@@ -11,12 +11,12 @@ from typing import Any
 from torch import Tensor, nn, optim
 
 from ..core.internals.observing import members_of
+from ..core.nest import ATOMS
 from ..core.stack import locals_of
 from .sites import Origin, Sites
 
 _BUDGET = 50_000  # Objects a search.
 _WIDTH, _TAIL = 512, 16  # A longer container is probably data: only its newest items are searched.
-_ATOMS = frozenset({str, bytes, int, float, bool, type(None)})
 CONTAINERS = (list, tuple, deque, dict, set)
 
 
@@ -68,7 +68,7 @@ def _search(scopes: list[dict[str, Any]], seen: set[int], sites: Sites) -> Itera
         elif id(found.value) not in seen:
             seen.add(id(found.value))
             yield found
-            parts = [Found(value, key, found) for key, value in _parts(found, sites) if type(value) not in _ATOMS]
+            parts = [Found(value, key, found) for key, value in _parts(found, sites) if type(value) not in ATOMS]
             queue += parts[:budget]
             budget = max(0, budget - len(parts))
 

@@ -14,11 +14,10 @@ from torch import Tensor
 from torch.distributions import Distribution
 
 from ..core.contents import raw_bytes
-from ..core.nest import children
+from ..core.nest import ATOMS, children
 from .codecs import Lossy, compress, expand
 from .pickling import pack, sent_classes, unpack
 
-_ATOMS = frozenset({type(None), bool, int, float, str})
 _SEQUENCES = {"list": list, "tuple": tuple, "set": set, "Size": torch.Size}
 _MAPPINGS = {"dict": dict, "OrderedDict": OrderedDict, "Counter": Counter}
 _TAGS: dict[Any, str] = {kind: tag for tag, kind in (_SEQUENCES | _MAPPINGS).items()}
@@ -41,7 +40,7 @@ def is_plain(value: Any) -> bool:
     """Whether ``value`` is only tensors, numbers, text and built-in containers, which a reply carries unchanged."""
     if type(value) in _TAGS:
         return all(map(is_plain, value.items() if isinstance(value, dict) else value))
-    return type(value) in _ATOMS or isinstance(value, Tensor | np.number | torch.dtype)
+    return type(value) in ATOMS or isinstance(value, Tensor | np.number | torch.dtype)
 
 
 class _Encoder:
@@ -53,11 +52,11 @@ class _Encoder:
 
     def encode(self, value: Any) -> Any:
         kind = type(value)
-        if kind in _ATOMS:
+        if kind in ATOMS:
             return value
         if kind in _TAGS:
             items = [part for pair in value.items() for part in pair] if isinstance(value, dict) else value
-            return [_TAGS[kind], *[item if type(item) in _ATOMS else self.encode(item) for item in items]]
+            return [_TAGS[kind], *[item if type(item) in ATOMS else self.encode(item) for item in items]]
         if isinstance(value, Tensor):
             return self.tensor(value, self.codec if value.requires_grad else None)
         if kind is Lossy:

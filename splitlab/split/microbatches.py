@@ -20,6 +20,12 @@ from .engine.losses import join
 _WAY_OUT = "Use microbatches=1."
 
 
+def checked_count(microbatches: object) -> int:
+    if not isinstance(microbatches, int) or microbatches < 1:
+        raise ValueError(f"microbatches={microbatches!r} must be a whole number, 1 or more.")
+    return microbatches
+
+
 def row_count(inputs: Any) -> int:
     """The batch size: the first dimension of the first input."""
     return next((len(tensor) for tensor in tensors_in(inputs) if tensor.dim()), 1)
@@ -44,13 +50,15 @@ def _divide(inputs: Any, count: int) -> list[Any]:
 class RowCheck:
     """Micro-batches are exact only if the model treats each row by itself. This tries it on a few rows of a copy."""
 
-    def __init__(self, model: nn.Module, allow_batchnorm: bool) -> None:
-        self.model, self.allow_batchnorm = model, allow_batchnorm
+    def __init__(self, model: nn.Module, batchnorm: str) -> None:
+        if batchnorm not in ("exact", "per_microbatch"):
+            raise ValueError(f"batchnorm={batchnorm!r} is unknown. Use 'exact' or 'per_microbatch'.")
+        self.model, self.batchnorm = model, batchnorm
         self.divisible: dict[Any, bool] = {}
 
     def refuse_batchnorm(self) -> None:
         names = [name for name, module in self.model.named_modules() if uses_batch_statistics(module)]
-        if names and not self.allow_batchnorm:
+        if names and self.batchnorm == "exact":
             raise SplitlabError(
                 f"BatchNorm (in {listing(map(repr, names), 3)}) would take its statistics from each micro-batch and "
                 "not from the batch, which changes the result. Use microbatches=1, put those layers in eval mode, or "

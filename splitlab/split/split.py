@@ -17,7 +17,7 @@ from .engine.optimizing import MakeOptimizer, MakeScheduler
 from .engine.placement import Placement
 from .engine.trainer import Trainer, resolve_places
 from .loss_site import LossSite
-from .microbatches import RowCheck
+from .microbatches import RowCheck, checked_count
 from .passes import Pass
 from .tracing.ghost import Unforeseen
 from .tracing.partition import Partition
@@ -54,11 +54,9 @@ class Split(Trainer):
         snapshot_share: float = 0.03,
     ) -> None:
         check_codec(compress)
-        if batchnorm not in ("exact", "per_microbatch"):
-            raise ValueError(f"batchnorm={batchnorm!r} is unknown. Use 'exact' or 'per_microbatch'.")
         self._partition = Partition(model, at)
         places = resolve_places(devices, self._partition.count, f"at={at!r} makes {self._partition.count} stages")
-        self._rows = RowCheck(model, allow_batchnorm=batchnorm == "per_microbatch")
+        self._rows = RowCheck(model, batchnorm)
         self.microbatches = microbatches
         placement = Placement(
             "Split", model, places, optimizer, scheduler, snapshot_share=snapshot_share, compress=compress
@@ -73,9 +71,7 @@ class Split(Trainer):
 
     @microbatches.setter
     def microbatches(self, count: int) -> None:
-        if not isinstance(count, int) or count < 1:
-            raise ValueError(f"microbatches={count!r} must be a whole number, 1 or more.")
-        if count > 1:
+        if checked_count(count) > 1:
             self._rows.refuse_batchnorm()
         self._microbatches = count
 

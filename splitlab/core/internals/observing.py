@@ -36,11 +36,6 @@ def function_of(node: Node) -> Any:
     return getattr(node, "_forward_cls", None)
 
 
-def address_of(tensor: Tensor) -> int | None:
-    """One number for a tensor and all its views and aliases."""
-    return tensor.untyped_storage()._cdata if torch._C._has_storage(tensor) else None
-
-
 def members_of(module: nn.Module) -> dict[str, Any]:
     """Everything that is read as ``module.name``, registered or not."""
     registered = [*module._modules.items(), *module._parameters.items(), *module._buffers.items()]

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from ...core.internals.observing import address_of
+from ...core.internals.anatomy import memory_of
 from ..facts import Backward, Op, kind_of, sources_of
 from ..identity import IdTable
 from ..operations import names
@@ -50,7 +50,7 @@ class Broadcast(Rule):
         just_made = self.lineage.time - (self.columns.get(column) or -9) < 4
         just_made &= name != "sub" or column.requires_grad == vector.requires_grad  # Unless it is prediction - target.
         both_sums = self.sums.get(column) and self.sums.get(vector)
-        return bool(just_made or both_sums or address_of(column) == address_of(vector))
+        return bool(just_made or both_sums or memory_of(column) == memory_of(vector))
 
     def _in_a_loss(self, site: Site, wide: Tensor, narrow: Tensor, op: Op) -> None:
         if _cross(wide, narrow):

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from torch.autograd.graph import Node
 
-from ...core.internals.observing import address_of
+from ...core.internals.anatomy import memory_of
 from ...core.internals.saved import overwritten, saved_slots
 from ...core.internals.tensors import version_of
 from ..facts import Backward, Update, Write
@@ -35,7 +35,7 @@ class Overwritten(Rule):
 
     def write(self, write: Write) -> None:
         tensor = write.tensor
-        change = Change(address_of(tensor), version_of(tensor), self.lineage.time, write.site)
+        change = Change(memory_of(tensor), version_of(tensor), self.lineage.time, write.site)
         if not write.untracked:
             self.changes.append(change)
         elif len(self.untracked) < 1024 and write.site.origin is Origin.USER and not write.leaf:
@@ -49,7 +49,7 @@ class Overwritten(Rule):
         untracked, self.untracked = self.untracked, {}
         for node, stamp in backward.graph.stamps.items() if untracked else ():
             for slot in saved_slots(node):
-                change = untracked.get(address_of(slot.data)) if slot.state == "live" else None
+                change = untracked.get(memory_of(slot.data)) if slot.state == "live" else None
                 if change and stamp.site and change.time > stamp.time:
                     message = (
                         f"This changes a tensor that `{stamp.op}` saved for backward. Through `.data` PyTorch doesn't "
@@ -68,7 +68,7 @@ class Overwritten(Rule):
             for slot in saved_slots(node):
                 in_a_list = slot.state == "live" and slot.name.startswith(("tensors", "indices"))
                 spoilt = (in_a_list or overwritten(node, slot)) and version_of(slot.data) == now
-                if spoilt and self._blame(backward, node, address_of(slot.data), later):
+                if spoilt and self._blame(backward, node, memory_of(slot.data), later):
                     return
         # Some nodes don't show what they saved. Then the version number has to single out the change.
         if last := [change.site for change in later if change.version == expected + 1][-1:]:
@@ -79,7 +79,7 @@ class Overwritten(Rule):
         stamp = backward.graph.stamps[node]
         write = next((c.site for c in later if c.address == address and c.time >= stamp.time), None)
         leaf = next(
-            (leaf for leaf in self.leaves if (t := leaf.tensor()) is not None and address_of(t) == address), None
+            (leaf for leaf in self.leaves if (t := leaf.tensor()) is not None and memory_of(t) == address), None
         )
         step = next((site for fed, time, site in self.steps if leaf and fed & leaf.bit and time >= stamp.time), None)
         related = {"It is saved at": stamp.site, "It changes at": step or write, "Backward fails at": backward.site}

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...core.nest import map_tensors, tensors_in
+from ...core.nest import distinct_tensors, map_tensors, tensors_in
 
 _ALIGN = 16
 EMPTY_SIZE = 256
@@ -15,10 +15,6 @@ EMPTY_SIZE = 256
 
 def _padded(size: int) -> int:
     return -(-size // _ALIGN) * _ALIGN
-
-
-def _distinct(nest: Any) -> list[Tensor]:
-    return list({id(tensor): tensor for tensor in tensors_in(nest)}.values())
 
 
 def _label(nest: Any) -> bytes:
@@ -29,7 +25,7 @@ def _label(nest: Any) -> bytes:
 
 def size_of(nest: Any) -> int:
     """Enough bytes for ``nest``, and for the list of its gradients."""
-    return EMPTY_SIZE + _padded(len(_label(nest))) + sum(_padded(tensor.nbytes) for tensor in _distinct(nest))
+    return EMPTY_SIZE + _padded(len(_label(nest))) + sum(_padded(tensor.nbytes) for tensor in distinct_tensors(nest))
 
 
 def wrap(nest: Any, size: int, device: torch.device) -> Tensor:
@@ -56,6 +52,6 @@ def unwrap(parcel: Tensor) -> Any:
 
 
 def _places(nest: Any, body: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-    for tensor in _distinct(nest):
+    for tensor in distinct_tensors(nest):
         yield tensor, body[: tensor.nbytes].view(tensor.dtype).view(tensor.shape)
         body = body[_padded(tensor.nbytes) :]

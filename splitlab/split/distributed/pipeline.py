@@ -12,7 +12,7 @@ from ...core.errors import SplitlabError
 from ...core.text import listing
 from ..engine.losses import Grads, JoinedLoss, Loss
 from ..engine.trainer import as_call
-from ..microbatches import RowCheck
+from ..microbatches import RowCheck, checked_count
 from ..tracing.ghost import Unforeseen
 from ..tracing.partition import Partition
 from .holdings import Holdings, find_holders, gathered
@@ -43,11 +43,8 @@ class Pipeline:
         device: torch.device | str | None = None,
         batchnorm: Literal["exact", "per_microbatch"] = "exact",
     ) -> None:
-        if not isinstance(microbatches, int) or microbatches < 1:
-            raise ValueError(f"microbatches must be a whole number, 1 or more, not {microbatches!r}.")
-        if batchnorm not in ("exact", "per_microbatch"):
-            raise ValueError(f"batchnorm must be 'exact' or 'per_microbatch', not {batchnorm!r}.")
-        self._partition, self._rows = Partition(model, at), RowCheck(model, batchnorm == "per_microbatch")
+        checked_count(microbatches)
+        self._partition, self._rows = Partition(model, at), RowCheck(model, batchnorm)
         if not dist.is_initialized():
             raise SplitlabError("there is no process group. Start with torchrun, and call init_process_group() first.")
         self.rank, ranks = dist.get_rank(), dist.get_world_size()
@@ -117,7 +114,7 @@ class Pipeline:
         if leg.grad_mode:
             leg.guarded(self._holdings.check_hooks, count)
         if count > 1:
-            leg.guarded(RowCheck(leg.stage, self._rows.allow_batchnorm).refuse_batchnorm)
+            leg.guarded(RowCheck(leg.stage, self._rows.batchnorm).refuse_batchnorm)
         return leg
 
     def _begin(self, x: Any, microbatches: int, training: bool, afresh: bool = False) -> tuple[int, list[Any], bool]:

@@ -13,7 +13,7 @@ from torch.autograd.graph import Node, saved_tensors_hooks
 from torch.overrides import TorchFunctionMode
 
 from ...core.internals.anatomy import base_of, birth, next_birth
-from ...core.internals.observing import in_transform
+from ...core.internals.observing import in_transform, never_compiled
 from ...core.internals.settings import current_pack_hook, hooks_so_far
 from ...core.internals.tensors import version_of
 from ...core.interrupts import Interrupts
@@ -88,6 +88,7 @@ class Recording(TorchFunctionMode):
         self._kept.append(weakref.ref(kept))
         return kept
 
+    @never_compiled
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if torch.compiler.is_compiling():
             return func(*args, **kwargs or {})

@@ -11,11 +11,11 @@ from torch import Tensor, nn
 from ...core.errors import SplitlabError
 from ...core.internals.calls import BOOKKEEPING, BUFFERS, PARAMETERS, hook_tables
 from ...core.interrupts import Interrupts
+from ...core.nest import ATOMS
 from ...link.pickling import pack, unpack
 from ...link.wire import is_plain
 from .effects import Snapshot, changed_keys
 from .ghost import Ghost, ghost
-from .notes import ATOMS
 from .plan import Plan
 from .watcher import dotted, tensors_of
 

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from ...core.internals.calls import BOOKKEEPING, BUFFERS, PARAMETERS, global_hooks, hook_tables
-from .notes import ATOMS
+from ...core.nest import ATOMS
 
 ABSENT = object()
 _DEPTH, _WIDTH = 5, 256

@@ -10,10 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...core.nest import children
+from ...core.nest import ATOMS, children
 from .ghost import opaque
 
-ATOMS = frozenset({type(None), bool, int, float, str})
 NEW = ["tensor"]
 _PLAIN = {kind.__name__: kind for kind in (tuple, list, set, frozenset)}
 _CONSTANTS = (torch.dtype, torch.layout, torch.memory_format)

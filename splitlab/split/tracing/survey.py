@@ -20,7 +20,18 @@ from .effects import changed_keys
 from .ghost import form_only
 from .notes import encode
 from .sandbox import Sandbox
-from .watcher import Watcher, containers, dotted, fingerprint, frames, home, named_inputs, part, tensors_of, variables
+from .watcher import (
+    Watcher,
+    containers,
+    dotted,
+    fingerprint,
+    home,
+    named_inputs,
+    part,
+    tensors_of,
+    variables,
+    watched_frames,
+)
 
 _WATCH_GRADIENT = frozenset({"register_hook", "retain_grad", "grad", "backward"})
 
@@ -218,7 +229,7 @@ def _written(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[T
 def _wrapper() -> str | None:
     """What the running call is inside of, if that can't be left half way."""
     inside_users_code = False
-    for frame in frames():
+    for frame in watched_frames():
         module = str(frame.f_globals.get("__name__"))
         if module == "torch.autograd.function":
             return "a custom autograd Function or a reentrant checkpoint"

@@ -1,5 +1,6 @@
 """What a survey and a stage share: they see each operation and module call, and give its results the same names."""
 
+import itertools
 import sys
 import threading
 import types
@@ -12,9 +13,10 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode, handle_torch_function
 
 from ...core.internals.calls import BOOKKEEPING, BUFFERS, PARAMETERS, intercepted, leave
-from ...core.nest import tensors_in
+from ...core.nest import ATOMS, tensors_in
+from ...core.stack import frames, locals_of
 from .ghost import operation_name
-from .notes import ATOMS, encode
+from .notes import encode
 
 INPUT = "input "
 _DISPATCH = handle_torch_function.__code__
@@ -107,21 +109,18 @@ def home(frame: types.FrameType) -> str:
     return str(frame.f_globals.get("__name__")).partition(".")[0]
 
 
-def frames() -> Iterator[types.FrameType]:
+def watched_frames() -> Iterator[types.FrameType]:
     """The frames of the forward pass that is being watched, innermost first."""
-    frame = sys._getframe(1)
-    while frame.f_code is not Watcher.watch.__code__ and frame.f_back is not None:
-        if frame.f_globals.get("__package__") != __package__:
-            yield frame
-        frame = frame.f_back
+    inside = itertools.takewhile(lambda frame: frame.f_code is not Watcher.watch.__code__, frames())
+    return (frame for frame in inside if frame.f_globals.get("__package__") != __package__)
 
 
 def variables() -> dict[str, Tensor]:
     """The tensors in the local variables of the forward pass."""
     return {
         part(f"{frame.f_code.co_qualname}.{variable}", index): tensor
-        for frame in frames()
-        for variable, value in dict(frame.f_locals).items()
+        for frame in watched_frames()
+        for variable, value in locals_of(frame).items()
         for index, tensor in enumerate(tensors_in(value))
     }
 

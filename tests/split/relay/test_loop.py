@@ -323,3 +323,12 @@ def test_bad_arguments():
             relay.step(*batch())
         with pytest.raises(sl.SplitlabError, match="no gradients to apply"):
             relay.update()
+
+
+def test_a_model_that_is_compiled_in_place(worker):
+    model = mlp()
+    plain = Plain(model)
+    model.compile(backend="eager")
+    with sl.Relay(model, ["cpu", worker], F.cross_entropy, sgd) as relay:
+        train_both(relay, plain)
+    assert_same_state(model, plain.model)
