@@ -21,7 +21,7 @@ from tests.oracle import assert_same_grads, assert_same_state
 from tests.split.relay.running import Around, compare, relay_of
 from tests.split.test_faults import Trap, interrupt_in, step_until_interrupted
 from tests.split.test_training_loop import grouped, one_cycle
-from tests.split.training import Plain, adam, batch, mlp, train_both
+from tests.split.training import Plain, adam, batch, mlp, sgd, train_both
 
 
 def test_accumulation_clipping_a_scheduler_and_sync(devices, send):
