@@ -49,6 +49,21 @@ def plain_step(name, threads=1, cut=False):
     return step
 
 
+def longest_path(name, microbatches):
+    """What no schedule can overlap: the first stage's first forward, and then all of the last stage's work."""
+    model, x, y = case(name)
+    optimizer, parts = sgd(model.back.parameters()), model.front(x).detach().chunk(microbatches)
+
+    def step():
+        model.front(x[: len(parts[0])])
+        outputs = [model.back(part.detach().requires_grad_()) for part in parts]
+        F.mse_loss(torch.cat(outputs), y).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return step
+
+
 def placed_step(name, worker):
     model, x, y = case(name)
     back, optimizer = sl.place(model.back, worker, sgd), sgd(model.front.parameters())
@@ -85,6 +100,7 @@ def local():
             "one thread": plain_step("mlp"),
             "two threads": plain_step("mlp", 2),
             "cut": plain_step("mlp", cut=True),
+            **{f"floor x{m}": longest_path("mlp", m) for m in (4, 8)},
         }
         contenders = {name: times(step, 3) for name, step in steps.items()}
         for schedule, m in (("GPipe", 4), ("1F1B", 4), ("1F1B", 8)):
@@ -93,6 +109,7 @@ def local():
         name, ours = fastest(found, ("4", "8"))
         row(f"6x512 MLP, {name}", ours, *fastest(found, "pipelining"), 1)
         row(f"6x512 MLP, {name}", ours, "unsplit, one thread", found["one thread"], 0.62)
+        row("The floor: the longest path alone", fastest(found, "floor")[1], "unsplit, one thread", found["one thread"])
         row(f"6x512 MLP, {name}", ours, "unsplit, two threads", found["two threads"])
         row("6x512 MLP, `cut`", found["cut"], "uncut", found["one thread"])
 

@@ -4,6 +4,7 @@ import io
 from typing import Any
 
 from matplotlib.figure import Figure
+from matplotlib.layout_engine import ConstrainedLayoutEngine
 
 from .palette import CYCLE, GRID, INK
 
@@ -25,7 +26,8 @@ class Plot(Figure):
 
 def figure(rows: int = 1, columns: int = 1, size: tuple[float, float] = (8, 3), **options: Any) -> tuple[Plot, Any]:
     """A styled figure and its axes; ``options`` go to ``Figure.subplots``. White, so that it reads in any theme."""
-    plot = Plot(figsize=size, dpi=100, layout="constrained", facecolor="white")
+    layout = ConstrainedLayoutEngine(w_pad=0.08, h_pad=0.08)  # On a dark page, the edge of the white shows.
+    plot = Plot(figsize=size, dpi=100, layout=layout, facecolor="white")
     axes = plot.subplots(rows, columns, **options)
     for ax in plot.axes:
         ax.set_prop_cycle(color=CYCLE)

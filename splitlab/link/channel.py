@@ -1,11 +1,15 @@
-"""One end of a link: turns values into small ZeroMQ messages and back, through shared memory where there is some."""
+"""One end of a link: turns values into small pieces and back, through shared memory where there is some."""
 
 import mmap
 import struct
+import sys
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
+from importlib.metadata import version
 from typing import Any
+
+import torch
 
 from ..core.errors import SplitlabError
 from ..core.text import format_bytes
@@ -25,6 +29,15 @@ CANCELLABLE, QUIET, FAILED = 1, 2, 4
 # kind, id, flags, header bytes, buffer bytes, time due, offset in shared memory or -1, shared messages read so far
 _PREFIX = struct.Struct("<cQBIQdqQ")
 _WORTH_SHARING = 1 << 13
+
+
+def versions() -> dict[str, str]:
+    """What must match: pickled functions hold one Python's bytecode, and pickled modules one torch's fields."""
+    return {
+        "splitlab": version("splitlab"),
+        "Python": "{}.{}".format(*sys.version_info),
+        "torch": ".".join(torch.__version__.split(".")[:2]),
+    }
 
 
 @dataclass(slots=True)

@@ -1,8 +1,10 @@
-"""The program that ``sl.spawn`` runs. It reads its settings from standard input and answers with its address."""
+"""The program that ``sl.spawn`` runs. It reads its settings from standard input."""
 
+import contextlib
 import json
 import mmap
 import os
+import socket
 import sys
 import threading
 import time
@@ -11,19 +13,22 @@ import time
 def main() -> None:
     settings = json.loads(sys.stdin.readline())
     threading.Thread(target=_end_with, args=(settings["owner"],), daemon=True).start()
-    answer = os.fdopen(os.dup(1), "w")
-    os.dup2(2, 1)  # Nobody reads the pipe after the address, so a library that printed to it would block.
     sys.path[:] = settings["path"]
 
     import torch
 
+    from splitlab.link.pipe import OwnerPort, Pipe
     from splitlab.link.server import Server
 
     torch.set_num_threads(settings["threads"])
     shared = mmap.mmap(settings["shared"][0], 0) if settings["shared"] else None
-    server = Server("127.0.0.1:*", settings["key"], torch.device(settings["device"]), shared=shared, owned=True)
-    print(server.address, file=answer, flush=True)
-    server.serve()
+    if sys.platform == "win32":
+        end = socket.fromshare(bytes.fromhex(settings["socket"]))
+    else:
+        end = socket.socket(fileno=settings["socket"])
+    end.set_inheritable(False)
+    with contextlib.suppress(ConnectionError):
+        Server(OwnerPort(Pipe(end)), torch.device(settings["device"]), shared).serve()
 
 
 def _end_with(owner: int) -> None:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Protocol, Self
 import torch
 
 from ..core.errors import SplitlabError
-from .channel import CANCELLABLE
+from .channel import CANCELLABLE, versions
 from .traffic import Traffic
 
 if TYPE_CHECKING:
@@ -21,9 +21,10 @@ if TYPE_CHECKING:
 def connect(address: str, *, key: str) -> "Worker":
     """Connect to a worker that ``splitlab worker`` started, with the ``host:port`` and the key that it printed."""
     from .connection import Connection
+    from .network import Line
 
     check_address(address)
-    return Worker(Connection(address, key, f"the worker at {address}"))
+    return Worker(Connection(Line(address, key), f"the worker at {address}"))
 
 
 def check_address(address: str) -> None:
@@ -43,8 +44,6 @@ class Worker:
     """
 
     def __init__(self, connection: "Connection", stop: Callable[[], None] = lambda: None) -> None:
-        from .sockets import versions
-
         self.connection = connection
         self.tenants: weakref.WeakSet[Tenant] = weakref.WeakSet()
         """What holds trained state on this worker. Each is closed first, so that it can fetch that state."""

@@ -11,8 +11,8 @@ import zmq
 from ..core.devices import resolve_device
 from .channel import MAX_MESSAGE
 from .client import check_address
+from .network import Listener, new_key
 from .server import Server
-from .sockets import new_key
 
 
 def main(argv: list[str]) -> int:
@@ -34,7 +34,7 @@ def main(argv: list[str]) -> int:
         key = options.key_file.read_text(encoding="utf-8-sig") if options.key_file else new_key()
         torch.set_num_threads(options.threads)
         address = options.listen.replace("localhost:", "127.0.0.1:")
-        server = Server(address, key, resolve_device(options.device), limit=options.max_message)
+        device, port = resolve_device(options.device), Listener(address, key)
     except zmq.ZMQError as error:
         parser.error(
             f"can't listen on {options.listen}: {error}. Give --listen a free port on an address of this machine"
@@ -44,11 +44,11 @@ def main(argv: list[str]) -> int:
     except (OSError, ValueError) as error:
         parser.error(str(error))
     shown = "..." if options.key_file else f'"{key}"'
-    print(f"Listening on {server.address} (pid {os.getpid()}, {server.device}). Stop with Ctrl-C. In a notebook:")
-    reachable = re.sub(r"^(0\.0\.0\.0|\[::\])", "HOST", server.address)
+    print(f"Listening on {port.address} (pid {os.getpid()}, {device}). Stop with Ctrl-C. In a notebook:")
+    reachable = re.sub(r"^(0\.0\.0\.0|\[::\])", "HOST", port.address)
     print(f'    worker = sl.connect("{reachable}", key={shown})', flush=True)
     try:
-        server.serve()
+        Server(port, device, limit=options.max_message).serve()
     except KeyboardInterrupt:
-        server.close()
+        port.close()
     return 0

@@ -1,4 +1,4 @@
-"""The client's socket: requests go out, replies come back in order, and a lost worker ends every wait."""
+"""The client's side of a link: requests go out, replies come back in order, and a lost worker ends every wait."""
 
 import mmap
 import os
@@ -7,17 +7,18 @@ import time
 import weakref
 from collections import Counter, deque
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import zmq
-from zmq.utils.monitor import recv_monitor_message
 
 from ..core.interrupts import Interrupts
 from .channel import CANCEL, FAILED, QUIET, Channel, Message
-from .errors import WorkerLost, rebuild
-from .sockets import SILENCE, keypair, open_socket
+from .errors import SILENCE, WorkerLost, rebuild
 
-CONNECT_SECONDS = 5
+if TYPE_CHECKING:
+    from .network import Line
+    from .pipe import Pipe
+
 _TICK = 0.05
 
 
@@ -42,8 +43,8 @@ class Reply:
 
 
 class Connection:
-    def __init__(self, address: str, key: str, name: str, shared: mmap.mmap | None = None) -> None:
-        self.name = name
+    def __init__(self, line: "Line | Pipe", name: str, shared: mmap.mmap | None = None) -> None:
+        self.line, self.name = line, name
         self.why_lost: Callable[[], str] = lambda: f"it ended, or it or the link has been silent for {SILENCE} s"
         self.lost: str | None = None
         self.channel = Channel(is_worker=False, shared=shared)
@@ -55,34 +56,6 @@ class Connection:
         self._replies: weakref.WeakValueDictionary[int, Reply] = weakref.WeakValueDictionary()
         self._accounts: dict[int, str] = {}
         self._later: deque[list[Any]] = deque()
-        worker_key, client_keys = keypair(key, "worker")[0], keypair(key, "client")
-        self._context = zmq.Context()
-        self._socket = open_socket(self._context, zmq.DEALER)
-        self._socket.curve_serverkey = worker_key
-        self._socket.curve_publickey, self._socket.curve_secretkey = client_keys
-        self._socket.reconnect_ivl = -1  # A new connection would find none of this one's objects.
-        self._socket.ipv6 = address.startswith("[")
-        self._events = self._socket.get_monitor_socket()
-        self.sockets = [(self._socket, zmq.POLLIN), (self._events, zmq.POLLIN)]
-        try:
-            self._connect(address)
-        except BaseException:
-            self.close()
-            raise
-
-    def _connect(self, address: str) -> None:
-        self._socket.connect(f"tcp://{address}")
-        problem = "nothing answers there. Check the address, and the --listen that `splitlab worker` was given"
-        deadline = time.perf_counter() + CONNECT_SECONDS
-        while self._events.poll(max(0, int((deadline - time.perf_counter()) * 1000))):
-            event = recv_monitor_message(self._events)["event"]
-            if event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
-                return
-            if event == zmq.EVENT_CONNECTED:
-                problem = "the key is wrong, or that is not a splitlab worker. Use the key and port that it printed"
-            elif event != zmq.EVENT_CONNECT_DELAYED:
-                break
-        raise WorkerLost(f"can't connect to {address}: {problem}.")
 
     def post(self, request: list[Any], flags: int = 0, account: str | None = None) -> Reply:
         """Send ``[object, method, arguments]``. Its bytes, both ways, count under ``account`` if there is one."""
@@ -121,7 +94,7 @@ class Connection:
             time.sleep(max(timeout, 0))
         else:
             with self.lock:
-                zmq.zmq_poll([entry for c in connections for entry in c.sockets], int(timeout * 1000))
+                zmq.zmq_poll([entry for c in connections for entry in c.line.interests()], int(timeout * 1000))
         for connection in connections:
             connection.collect()
 
@@ -135,14 +108,11 @@ class Connection:
         self.check()
         with Interrupts(allowed=False), self.lock:
             try:
-                while ready := dict(zmq.zmq_poll(self.sockets, 0)):
-                    if self._events in ready:
-                        if recv_monitor_message(self._events)["event"] == zmq.EVENT_DISCONNECTED:
-                            self.lost = f"{self.name} is gone: {self.why_lost()}."
-                    elif (piece := self._socket.recv()) and (message := self.channel.feed(piece)):
-                        self.inbox.append(message)
+                self.inbox += filter(None, map(self.channel.feed, self.line.receive()))
                 while self.inbox and self.inbox[0].due <= time.perf_counter():
                     self._deliver(self.inbox.popleft())
+            except ConnectionError:
+                self._lose()
             except Exception as error:
                 self.lost = f"{self.name} sent a message that can't be read ({error!r}), so it is no longer used."
         self.check()
@@ -156,7 +126,7 @@ class Connection:
     def close(self) -> None:
         self.lost = self.lost or f"{self.name} has been closed. Start another with sl.spawn() or sl.connect()."
         if os.getpid() == self._pid:
-            self._context.destroy(linger=0)
+            self.line.close()
         self.channel = Channel(is_worker=False)  # Lets go of the shared memory.
 
     def _deliver(self, message: Message) -> None:
@@ -182,6 +152,9 @@ class Connection:
 
     def _send(self, piece: bytes) -> None:
         try:
-            self._socket.send(piece, zmq.NOBLOCK)
-        except zmq.Again:  # The queue has no limit, so only a connection that has ended refuses.
-            self.lost = f"{self.name} is gone: {self.why_lost()}."
+            self.line.send(piece)
+        except ConnectionError:
+            self._lose()
+
+    def _lose(self) -> None:
+        self.lost = self.lost or f"{self.name} is gone: {self.why_lost()}."

@@ -8,6 +8,9 @@ from typing import Any
 
 from ..core.errors import SplitlabError
 
+SILENCE = 7
+"""Seconds for which the other end may be frozen or out of reach before it counts as gone."""
+
 
 class WorkerLost(SplitlabError):
     """The worker can't be reached: it ended or froze, the link is cut, or the address or key is wrong."""

@@ -9,15 +9,16 @@ import signal
 import time
 from collections import deque
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
-import zmq
-from zmq.auth.thread import ThreadAuthenticator
 
-from .channel import CANCEL, CANCELLABLE, FAILED, MAX_MESSAGE, QUIET, Channel, Message, Refused
+from .channel import CANCEL, CANCELLABLE, FAILED, MAX_MESSAGE, QUIET, Channel, Message, Refused, versions
 from .errors import describe
-from .sockets import keypair, open_socket, versions
+
+if TYPE_CHECKING:
+    from .network import Listener
+    from .pipe import OwnerPort
 
 _TICK = 0.1
 
@@ -54,77 +55,41 @@ class Session:
 
 
 class Server:
-    """Listens on ``address`` for clients that hold ``key``.
-
-    An ``owned`` worker has one client, on the same machine. They have the same clock and may have ``shared`` memory,
-    and a client that is suspended for a while is not taken for gone.
-    """
+    """Serves the clients that ``port`` hears from."""
 
     def __init__(
         self,
-        address: str,
-        key: str,
+        port: "Listener | OwnerPort",
         device: torch.device,
-        *,
         shared: mmap.mmap | None = None,
-        owned: bool = False,
         limit: int = MAX_MESSAGE,
     ) -> None:
-        self.device, self.shared, self.owned, self.limit = device, shared, owned, limit
-        self.client_key = keypair(key, "client")[0]
-        context = zmq.Context()
-        self.socket = open_socket(context, zmq.ROUTER, heartbeats=not owned)
-        self.socket.curve_publickey, self.socket.curve_secretkey = keypair(key, "worker")
-        self.socket.curve_server = self.socket.router_mandatory = True
-        self.socket.ipv6 = address.startswith("[")
-        self.guard = ThreadAuthenticator(context)
-        self.guard.configure_curve_callback(credentials_provider=self)
-        self.guard.start()
-        try:
-            self.socket.bind(f"tcp://{address}")
-        except zmq.ZMQError:
-            self.close()
-            raise
-        self.address = self.socket.getsockopt_string(zmq.LAST_ENDPOINT).removeprefix("tcp://")
-        self.departures = self.socket.get_monitor_socket(zmq.EVENT_DISCONNECTED)
-        self.poller = zmq.Poller()
-        for socket in (self.socket, self.departures):
-            self.poller.register(socket, zmq.POLLIN)
+        self.port, self.device, self.shared, self.limit = port, device, shared, limit
         self.sessions: dict[bytes, Session] = {}
         self.queue: deque[tuple[Session, Message]] = deque()
         self.running: tuple[Session, Message] | None = None
-        self.sweep_until = 0.0
-
-    def close(self) -> None:
-        self.guard.stop()
-        self.socket.context.destroy(linger=0)
-
-    def callback(self, _domain: str, key: bytes) -> bool:
-        """Whether a client may come in: pyzmq's authenticator asks this."""
-        return key == self.client_key
 
     def serve(self) -> None:
         if hasattr(signal, "SIGALRM"):
             signal.signal(signal.SIGALRM, self._look_up)
         while True:
-            self._collect(0 if self.queue else _TICK if self.sweep_until else None)
+            self._collect(0 if self.queue else None)
             if self.queue:
-                early = self.queue[0][1].due - time.perf_counter() if self.owned else 0
+                early = self.queue[0][1].due - time.perf_counter() if self.port.same_clock else 0
                 if early > 0:
                     time.sleep(min(early, _TICK))
                 else:
                     self._answer(*self.queue.popleft())
 
-    def _collect(self, timeout: float | None) -> None:
-        for socket, _ in self.poller.poll(None if timeout is None else int(timeout * 1000)):
-            if socket is self.departures:
-                socket.recv_multipart()
-                self.sweep_until = time.perf_counter() + 1
+    def _collect(self, timeout: float | None) -> bool:
+        """Take in what has arrived, and say whether anything had."""
+        news = self.port.poll(timeout)
+        for identity, piece in news:
+            if piece is None:
+                self._forget(self.sessions.pop(identity))
             else:
-                identity, *pieces = socket.recv_multipart()
-                self._take(identity, pieces[0] if len(pieces) == 1 else b"")
-        if self.sweep_until:
-            self._sweep()
+                self._take(identity, piece)
+        return bool(news)
 
     def _take(self, identity: bytes, piece: bytes) -> None:
         if identity not in self.sessions:
@@ -170,34 +135,21 @@ class Server:
         """During a long computation, check whether it is still wanted. A timer costs a quick request no thread hop."""
         if self.running:
             session, message = self.running
-            self._collect(0)
-            while self.socket.poll(0):
-                self._collect(0)
+            while self._collect(0):
+                pass
             if message.id <= session.cancelled_up_to:
                 raise Cancelled
             signal.setitimer(signal.ITIMER_REAL, _TICK)
 
     def _reply(self, session: Session, id: int, flags: int, value: Any, printed: str) -> None:
         for piece in session.channel.write(id, flags, [value, printed])[1]:
-            if not self._send(session, piece):
+            if not self.port.send(session.identity, piece):
                 return
 
-    def _send(self, session: Session, piece: bytes) -> bool:
-        try:
-            self.socket.send(session.identity, zmq.SNDMORE)
-            self.socket.send(piece)
-        except zmq.ZMQError:
-            return False
-        return True
-
-    def _sweep(self) -> None:
-        """Free the state of clients that have gone. ZeroMQ doesn't say who left, but a send to them fails."""
-        if time.perf_counter() > self.sweep_until:
-            self.sweep_until = 0.0
-        for session in [session for session in self.sessions.values() if not self._send(session, b"")]:
-            del self.sessions[session.identity]
-            session.cancelled_up_to = float("inf")
-            session.objects.clear()
-            self.queue = deque(entry for entry in self.queue if entry[0] is not session)
-            gc.collect()
-            torch.cuda.empty_cache()
+    def _forget(self, session: Session) -> None:
+        """Free the state of a client that has gone."""
+        session.cancelled_up_to = float("inf")
+        session.objects.clear()
+        self.queue = deque(entry for entry in self.queue if entry[0] is not session)
+        gc.collect()
+        torch.cuda.empty_cache()

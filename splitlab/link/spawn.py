@@ -5,16 +5,20 @@ import json
 import math
 import mmap
 import os
+import socket
 import subprocess
 import sys
+from collections import deque
+from collections.abc import Callable
 from pathlib import Path
 
+import psutil
 import torch
 
 from ..core.devices import resolve_device
 from .channel import SHARED
 from .client import Remote, Worker
-from .errors import WorkerLost
+from .errors import SILENCE
 
 # glibc would hand each step's tensors back to the system, and fault them in again at the next step.
 _KEEP_MEMORY = {"MALLOC_TRIM_THRESHOLD_": str(1 << 28), "MALLOC_MMAP_THRESHOLD_": str(1 << 25)}
@@ -32,45 +36,43 @@ def spawn(
     (tensor([2., 2.]), False)
     """
     from .connection import Connection
-    from .sockets import new_key
+    from .pipe import Pipe
 
     if not isinstance(threads, int) or threads < 1:
         raise ValueError(f"threads={threads!r}: a worker needs a whole number of threads, 1 or more.")
     _check_link(bandwidth, latency)
-    key = new_key()
-    settings = {"key": key, "device": str(resolve_device(device)), "threads": threads, "owner": os.getpid()}
-    with contextlib.ExitStack() as undo:
-        shared, descriptors = None, []
+    path = [*map(str, sys.path), str(Path(__file__).parents[2])]
+    settings = {"device": str(resolve_device(device)), "threads": threads, "owner": os.getpid(), "path": path}
+    with contextlib.ExitStack() as theirs:
+        ours, end = socket.socketpair()
+        theirs.enter_context(end)
+        shared, memory = None, []
         if hasattr(os, "memfd_create"):
             # This memory has no name, so only a process that is handed the descriptor can map it.
-            descriptors = [os.memfd_create("splitlab")]
-            undo.callback(os.close, descriptors[0])
-            os.ftruncate(descriptors[0], 2 * SHARED)
-            shared = mmap.mmap(descriptors[0], 0)
+            memory = [os.memfd_create("splitlab")]
+            theirs.callback(os.close, memory[0])
+            os.ftruncate(memory[0], 2 * SHARED)
+            shared = mmap.mmap(memory[0], 0)
         # Not multiprocessing: its spawn imports the user's script again, and a fork after a threaded backward hangs.
-        # A session of its own keeps Ctrl-C away from the worker, and the pipe keeps the key out of `ps`.
+        # A session of its own keeps Ctrl-C away from the worker.
         process = subprocess.Popen(
             [sys.executable, "-P", str(Path(__file__).with_name("child.py"))],
             stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            pass_fds=descriptors,
+            stdout=2,
+            pass_fds=[] if sys.platform == "win32" else [end.fileno(), *memory],
             start_new_session=True,
             env=_KEEP_MEMORY | dict(os.environ),
+            bufsize=0,
         )
-        assert process.stdin and process.stdout
-        try:
-            path = [*map(str, sys.path), str(Path(__file__).parents[2])]
-            process.stdin.write(json.dumps(settings | {"path": path, "shared": descriptors}).encode() + b"\n")
-            process.stdin.flush()
-            address = process.stdout.readline().decode().strip()
-            if not address:
-                raise WorkerLost(f"the worker didn't start: {_ending(process)}. Its error went to standard error.")
-            connection = Connection(address, key, f"the worker (pid {process.pid})", shared)
-            connection.why_lost = lambda: _ending(process)
-            worker = LocalWorker(connection, lambda: _stop(process, settings["owner"]))
-        except BaseException:
-            _stop(process, os.getpid())
-            raise
+        settings |= {"socket": end.fileno(), "shared": memory}
+        if sys.platform == "win32":
+            settings["socket"] = end.share(process.pid).hex()
+    connection = Connection(Pipe(ours, _pulse(process)), f"the worker (pid {process.pid})", shared)
+    connection.why_lost = lambda: _ending(process)
+    assert process.stdin
+    with contextlib.suppress(BrokenPipeError):  # The first request says how it ended.
+        process.stdin.write(json.dumps(settings).encode() + b"\n")
+    worker = LocalWorker(connection, lambda: _stop(process, settings["owner"]))
     worker.clock_offset = 0.0
     worker.emulate(bandwidth, latency)
     return worker
@@ -89,6 +91,19 @@ def _check_link(bandwidth: float | None, latency: float) -> None:
         raise ValueError(f"bandwidth={bandwidth!r} must be bits a second, 1000 or more. 100 Mbit/s is 100e6.")
     if not (isinstance(latency, int | float) and math.isfinite(latency) and 0 <= latency <= 10):
         raise ValueError(f"latency={latency!r} must be seconds, from 0 to 10. 20 ms is 0.02.")
+
+
+def _pulse(process: subprocess.Popen[bytes]) -> Callable[[], bool]:
+    """Asked once a second: whether the process lives, and hasn't been stopped for all of the last few."""
+    recent = deque([False], maxlen=SILENCE)
+
+    def is_alive() -> bool:
+        if process.poll() is not None:
+            return False
+        recent.append(psutil.Process(process.pid).status() == psutil.STATUS_STOPPED)
+        return not all(recent)
+
+    return is_alive
 
 
 def _ending(process: subprocess.Popen[bytes]) -> str:

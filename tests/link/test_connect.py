@@ -13,7 +13,7 @@ import torch
 import zmq
 
 import splitlab as sl
-from splitlab.link import command, sockets
+from splitlab.link import client, command, errors, network
 from splitlab.link.channel import Channel
 from tests.link.hosts import listening
 from tests.oracle import assert_same_state
@@ -56,10 +56,9 @@ def test_a_wrong_key_or_address_is_named(host):
 
 
 def test_the_workers_public_key_is_not_enough(host, monkeypatch):
-    from splitlab.link import connection
-
+    derived = network.keypair
     monkeypatch.setattr(
-        connection, "keypair", lambda key, role: zmq.curve_keypair() if role == "client" else sockets.keypair(key, role)
+        network, "keypair", lambda key, role: zmq.curve_keypair() if role == "client" else derived(key, role)
     )
     with pytest.raises(sl.WorkerLost, match="key is wrong"):
         sl.connect(host[1], key=host[2])
@@ -67,8 +66,8 @@ def test_the_workers_public_key_is_not_enough(host, monkeypatch):
 
 @pytest.mark.parametrize("part", ["splitlab", "Python", "torch"])
 def test_a_version_that_cannot_work_is_named(host, part, monkeypatch):
-    ours = sockets.versions()
-    monkeypatch.setattr(sockets, "versions", lambda: ours | {part: "0.0"})
+    ours = client.versions()
+    monkeypatch.setattr(client, "versions", lambda: ours | {part: "0.0"})
     with pytest.raises(sl.SplitlabError, match=f"runs {part} {ours[part]} and this process {part} 0.0"):
         sl.connect(host[1], key=host[2])
 
@@ -112,24 +111,29 @@ worker.run(lambda: time.sleep(600))
         assert worker.run(count_stages) == 0
 
 
-def test_a_frozen_worker_is_noticed_within_10_seconds_and_a_busy_one_is_not(worker):
+def test_a_frozen_worker_is_noticed_within_10_seconds_and_a_busy_one_is_not(worker, host):
     def hold_the_interpreter(seconds):
         import ctypes
 
         signal.setitimer(signal.ITIMER_REAL, 0)  # The worker's own timer would cut the sleep short.
         return ctypes.PyDLL(None).sleep(seconds)
 
-    def freeze():
+    def freeze(frozen, words):
         os.kill(frozen.pid, signal.SIGSTOP)
         start = time.monotonic()
-        with pytest.raises(sl.WorkerLost, match="stopped answering"):
+        with pytest.raises(sl.WorkerLost, match=words):
             frozen.run(abs, 1)
         return time.monotonic() - start
 
-    with sl.spawn() as frozen, ThreadPoolExecutor() as pool:
-        noticed = pool.submit(freeze)
-        assert worker.run(hold_the_interpreter, sockets.SILENCE + 3) == 0
-        assert noticed.result() < 10
+    with listening() as (_, address, key), sl.spawn() as spawned, ThreadPoolExecutor(3) as pool:
+        noticed = [
+            pool.submit(freeze, spawned, "stopped answering"),
+            pool.submit(freeze, sl.connect(address, key=key), "silent"),
+        ]
+        with sl.connect(host[1], key=host[2]) as busy:
+            far = pool.submit(busy.run, hold_the_interpreter, errors.SILENCE + 3)
+            assert worker.run(hold_the_interpreter, errors.SILENCE + 3) == far.result() == 0
+        assert all(each.result() < 10 for each in noticed)
 
 
 def test_a_key_file_as_windows_saves_it_and_ctrl_c(tmp_path):

@@ -11,6 +11,7 @@ import torch
 from jupyter_client.manager import start_new_kernel
 
 import splitlab as sl
+from splitlab.link.client import Remote
 
 
 def assert_ends(pid):
@@ -78,13 +79,20 @@ def test_bad_options_are_named(options):
         sl.spawn(**options)
 
 
-def test_only_its_owner_has_the_key_and_it_listens_on_loopback(worker):
-    process = psutil.Process(worker.pid)
-    [listening] = [link.laddr for link in process.net_connections() if link.status == "LISTEN"]
-    assert listening.ip == "127.0.0.1"
-    with pytest.raises(sl.WorkerLost, match="key is wrong"):
-        sl.connect(f"127.0.0.1:{listening.port}", key="not the right key at all")
-    assert worker.run(abs, -1) == 1
+def test_it_listens_on_nothing(worker):
+    assert psutil.Process(worker.pid).net_connections("inet") == []
+
+
+def test_both_ends_may_send_more_than_the_socket_holds_at_once(worker):
+    texts = [str(digit) * 1_000_000 for digit in range(5)]
+    replies = [Remote(worker, 0).post("run", str, text) for text in texts]
+    assert [reply.result() for reply in replies] == texts
+
+
+def test_a_worker_that_cannot_start_says_how_it_ended(monkeypatch):
+    monkeypatch.setenv("PYTHONHOME", "/nowhere")
+    with pytest.raises(sl.WorkerLost, match="ended with status 1"):
+        sl.spawn()
 
 
 def test_a_kill_during_a_call_is_an_error_within_a_second():
