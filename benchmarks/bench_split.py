@@ -113,11 +113,15 @@ def local():
         row(f"6x512 MLP, {name}", ours, "unsplit, two threads", found["two threads"])
         row("6x512 MLP, `cut`", found["cut"], "uncut", found["one thread"])
 
+        # RPC's threads poll all the time and slow whatever runs beside them, so ours runs before it and after it.
+        steps = {"split": split_step("toy", worker), "place": placed_step("toy", worker)}
+        ours = {name: times(step, 50) for name, step in steps.items()}
+        before = per_step(ours, 50)
         with second.rpc():
-            steps = {"split": split_step("toy", worker), "place": placed_step("toy", worker), "RPC": rpc_step("toy")}
-            found = per_step({name: times(step, 50) for name, step in steps.items()}, 50, rounds=15)
-        row("4-3-1 net", found["split"], "RPC", found["RPC"], 0.5)
-        row("4-3-1 net, `place`", found["place"], "RPC", found["RPC"])
+            theirs = per_step({"RPC": times(rpc_step("toy"), 50)}, 50, rounds=18)["RPC"]
+        after = per_step(ours, 50)
+        row("4-3-1 net", (before["split"] + after["split"]) / 2, "RPC", theirs, 0.5)
+        row("4-3-1 net, `place`", (before["place"] + after["place"]) / 2, "RPC", theirs)
 
 
 def scaling():

@@ -1,6 +1,7 @@
 """Finds the models and optimizers among the user's variables, and gives the leaves their names."""
 
 import re
+from collections import defaultdict
 from typing import TYPE_CHECKING
 
 import torch
@@ -34,17 +35,23 @@ def take_census(recorder: "Recorder") -> None:
 
 def _find_twins(leaves: set[Leaf]) -> None:
     """A copy made before the block shows as a matrix with the same values under another name."""
-    first: dict[tuple[object, ...], Leaf] = {}
-    for leaf in sorted(leaves, key=lambda leaf: leaf.bit):
+    alike: dict[tuple[object, ...], list[Leaf]] = defaultdict(list)
+    for leaf in leaves:
         tensor = leaf.tensor()
         if tensor is not None and leaf.born is None and len(leaf.shape) > 1 and readable(tensor):
             sample = tensor.detach().flatten()[:4].tolist() if tensor.layout is torch.strided else []
-            twin = first.setdefault((leaf.shape, *sample), leaf) if len(set(sample)) > 1 else leaf
-            if re.sub(r"\d", "", twin.name) != re.sub(r"\d", "", leaf.name):
-                twin.twinned = leaf.twinned = True
-    layers = {leaf.name.rpartition(".")[0] for leaf in leaves if leaf.twinned}
+            if len(set(sample)) > 1:
+                alike[leaf.shape, *sample].append(leaf)
+    layers: dict[str, int] = defaultdict(int)
+    for group in alike.values():
+        named_alike: dict[str, int] = defaultdict(int)  # The clones in a stack of layers differ only in a number.
+        for leaf in group:
+            named_alike[re.sub(r"\d", "", leaf.name)] |= mask_of([leaf])
+        everyone = mask_of(group)
+        for leaf in group:
+            layers[leaf.name.rpartition(".")[0]] |= everyone & ~named_alike[re.sub(r"\d", "", leaf.name)]
     for leaf in leaves:
-        leaf.twinned = leaf.name.rpartition(".")[0] in layers
+        leaf.twins = layers[leaf.name.rpartition(".")[0]]
 
 
 def _name_model(recorder: "Recorder", model: Found, named: set[Leaf]) -> None:

@@ -113,7 +113,7 @@ class Leaf:
     born: Site | None = None
     assigned: tuple[Site, int] | None = None  # Where and when it last joined a module, or was unfrozen.
     copied: bool = False  # Whether its values came from a checkpoint or from another tensor.
-    twinned: bool = False  # Whether its layer began the block with the same values as another.
+    twins: int = 0  # A mask of the matrices that began the block with the same values as its layer's.
     written: Site | None = None  # The last line, other than an optimizer's step, that wrote to it.
     frozen: Site | None = None
     holder: Holder | None = None

@@ -25,7 +25,6 @@ class Trained:
         self._training = any(leaf.training for leaf in leaves)
         self._plainly_named = {words: any(not words & _words(leaf) for leaf in leaves) for words in (FIXED, BORROWED)}
         self._originals = {(leaf.shape, leaf.layer) for leaf in leaves if not leaf.copied}
-        self._twinned = any(leaf.twinned for leaf in leaves)
 
     def set_apart(self, leaf: Leaf, words: frozenset[str] = FIXED) -> bool:
         """Whether ``leaf``, unlike these, is in eval mode or is called a teacher or the like."""
@@ -34,7 +33,7 @@ class Trained:
     def has_target(self, leaf: Leaf) -> bool:
         """A target network or a moving average is in the optimizer only because its parent module is."""
         deep_copy = leaf.copied and not leaf.written and (leaf.shape, leaf.layer) in self._originals
-        return leaf.follows or deep_copy or (leaf.twinned and self._twinned) or self.set_apart(leaf)
+        return leaf.follows or deep_copy or bool(leaf.twins & self.mask) or self.set_apart(leaf)
 
     def leaves_out(self, leaf: Leaf) -> bool:
         """Leaving a part out of the optimizer is also a way to freeze it."""
@@ -44,7 +43,7 @@ class Trained:
             return True  # What is optimized is an image or a latent.
         if leaf.holder and leaf.holder.site is None:
             return True  # It may have been trained before the block.
-        if leaf.copied or leaf.twinned or not leaf.training or self.set_apart(leaf, BORROWED):
+        if leaf.copied or leaf.twins or not leaf.training or self.set_apart(leaf, BORROWED):
             return True
         below_the_head = not leaf.upstream & self.mask and leaf.model in self.models
         return below_the_head and not leaf.layer.startswith("Embedding")
