@@ -1,102 +1,21 @@
-"""A model whose stages are in different places, kept at one consistent step whatever goes wrong."""
+"""Passes and updates on a model whose stages are in different places. Each is all or nothing."""
 
 import contextlib
 import itertools
 import time
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ...core.errors import SplitlabError
-from ...core.internals.uses import BeforeUse
 from ...core.interrupts import Interrupts
 from ...core.streams import derive_seed
-from ...core.text import listing
-from ...link.client import Worker
-from ...link.errors import WorkerLost
-from . import snapshots
-from .optimizing import MakeOptimizer, MakeScheduler
-from .staging import Place, Staging
+from .custody import Custody
+
+_attempts = itertools.count()
 
 
-class Placement(Staging):
-    """Stages get their tensors at the first pass, since where a model can be cut may depend on its input."""
-
-    def __init__(
-        self,
-        kind: str,
-        model: nn.Module,
-        places: Sequence[Place],
-        optimizer: MakeOptimizer | None,
-        scheduler: MakeScheduler | None,
-        *,
-        snapshot_share: float,
-        compress: str | None = None,
-        open_ends: bool = False,
-    ) -> None:
-        super().__init__(model, places, optimizer, scheduler, compress, open_ends)
-        self.kind, self.snapshot_share = kind, snapshot_share
-        self.has_grads = False
-        self.snapshot: dict[str, Any] | None = None
-        self.ended: SplitlabError | None = None
-        self._snapshot_due = 0.0
-        self._attempts = itertools.count()
-        self._proven = False
-        self._guards = 0
-        self._uses = BeforeUse(self._catch_up)
-
-    @contextlib.contextmanager
-    def guard(self) -> Iterator[None]:
-        """Around every use: no half-done bookkeeping on an interrupt, and no half-trained model on a lost worker."""
-        if self.ended:
-            raise type(self.ended)(*self.ended.args)
-        with Interrupts(allowed=False):
-            self._guards += 1
-            self._uses.disarm()
-            try:
-                yield
-            except WorkerLost as error:
-                if self.ended:
-                    raise
-                done = self.steps
-                self.restore(self.snapshot)
-                self.ended = WorkerLost(
-                    f"{error} The model is left at step {self.steps} of the {done} that ran. To go on, pass this "
-                    f"{self.kind}'s state, which holds the optimizers' too, to a new one on another worker."
-                )
-                raise type(self.ended)(*self.ended.args) from None
-            finally:
-                self._guards -= 1
-                if not self._guards and not self.ledger.lent:
-                    self._uses.arm(self.ledger.shared.values())
-
-    def _catch_up(self, only_grad: bool) -> None:
-        """The user's code is about to use a tensor whose newest value, or part of whose gradient, a worker may have."""
-
-        def lend() -> None:
-            with self.guard():
-                self.lend(snapshot=False)
-
-        if self.has_grads or not only_grad:
-            # That code may be under a tracer, a transform or a mode. A new thread is under none.
-            with Interrupts(allowed=False), ThreadPoolExecutor(1) as thread:
-                thread.submit(lend).result()
-
-    def lend(self, snapshot: bool = True) -> None:
-        """Put the current weights and all the gradients into the user's model, to be used as in one process."""
-        if snapshot or (self.ledger.outdated and self.ledger.away):
-            self.sync(snapshot)
-        self.ledger.lend(self.has_grads)
-
-    def take_back(self) -> None:
-        """Pass on what the user has done to the model's weights and gradients."""
-        if self.ledger.send_edits():
-            self.sync()
-        self.has_grads |= self.ledger.take_back()
-
+class Placement(Custody):
     def prepare(self, modules: Sequence[nn.Module]) -> None:
         """Before a pass: place the stages if this is the first, and catch up with what the user has changed."""
         if self.handles:
@@ -111,22 +30,6 @@ class Placement(Staging):
         self.take_back()
         self.passes += 1
         self.ledger.outdated |= self.model.training or any(module.training for module in modules)
-
-    def _place(self, modules: Sequence[nn.Module]) -> None:
-        if any(map(nn.parameter.is_lazy, self.model.parameters())):
-            raise ValueError("this model has lazy layers whose sizes aren't known yet. Run one batch through it first.")
-        saved = self.snapshot["stages"] if self.snapshot else []
-        start = time.perf_counter()
-        if any(isinstance(place, Worker) for place in self.places):
-            self.snapshot = snapshots.capture(self.kind, self.model, self.steps, saved)
-        self._make_stages(modules)
-        # With an optimizer's state, a snapshot is up to three times what has just been sent.
-        self._schedule_snapshot(3 * (time.perf_counter() - start))
-        self._make_optimizers(saved)
-
-    def _unplace(self) -> None:
-        self._drop_stages()
-        self.has_grads = self._proven = False
 
     @contextlib.contextmanager
     def computing(self) -> Iterator[None]:
@@ -143,7 +46,7 @@ class Placement(Staging):
     @contextlib.contextmanager
     def attempt(self) -> Iterator[None]:
         """A forward and backward pass that adds its gradients to the earlier ones, or leaves no trace."""
-        attempt, ledger = next(self._attempts), self.ledger
+        attempt, ledger = next(_attempts), self.ledger
         self.new_timeline()
         buffers = [(table, dict(table)) for table in ledger.buffer_tables]
         for handle in self.handles:
@@ -197,72 +100,3 @@ class Placement(Staging):
             self._proven = True
         if self.remotes and time.perf_counter() > self._snapshot_due:
             self.sync()
-
-    def confirm(self, interruptible: bool = True) -> None:
-        """Wait for the work that was ordered without waiting."""
-        with self._all_or_none(), Interrupts(allowed=interruptible):
-            for handle in self.handles:
-                handle.confirm()
-
-    @contextlib.contextmanager
-    def _all_or_none(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            if self.remotes and not isinstance(error, WorkerLost):
-                self.restore(self.snapshot)
-                error.add_note(f"Other stages may have made this update, so all have gone back to step {self.steps}.")
-            raise
-
-    def sync(self, snapshot: bool = True) -> None:
-        """Bring the user's weights and buffers up to date. A snapshot has the optimizers' state too."""
-        self.confirm()
-        start = time.perf_counter()
-        doomed = self.ledger.send_edits(thorough=True)
-        stages = self.ledger.fetch(doomed, snapshot)
-        if snapshot:
-            saved = stages if self.handles or not self.snapshot else self.snapshot["stages"]
-            self.snapshot = snapshots.capture(self.kind, self.model, self.steps, saved)
-            self._schedule_snapshot(time.perf_counter() - start)
-        if doomed:
-            raise SplitlabError(
-                f"{listing(doomed, 4)} were changed here, through a view taken earlier, while a worker held newer "
-                "values. Those have now replaced that change. Make it again, on the model's own tensors."
-            )
-
-    def _schedule_snapshot(self, cost: float) -> None:
-        self._snapshot_due = time.perf_counter() + (cost / self.snapshot_share if self.snapshot_share else float("inf"))
-
-    def restore(self, state: dict[str, Any] | None) -> None:
-        """Go back to ``state``. The next pass places the stages again."""
-        self._unplace()
-        if state is not None:
-            self.model.load_state_dict(state["model"])
-            self.snapshot, self.steps, self.passes = state, state["steps"], 0
-
-    def state_dict(self) -> dict[str, Any]:
-        if not (self.ended and self.snapshot):
-            with self.guard():
-                self.sync()
-        return snapshots.detached(self.snapshot)
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        snapshots.check_fits(state, self.kind, self.model)
-        with self.guard():
-            self.restore(snapshots.detached(state))
-
-    def close(self) -> None:
-        if self.ended:
-            return
-        with self.guard():
-            try:
-                self.sync()
-            except KeyboardInterrupt as interrupt:
-                self.restore(self.snapshot)
-                interrupt.add_note(f"The worker's weights didn't arrive, so the model is left at step {self.steps}.")
-                raise
-            finally:
-                self._unplace()
-                self.ended = SplitlabError(
-                    f"this {self.kind} is closed, and the model holds its weights. Open a new one."
-                )
