@@ -6,6 +6,7 @@ import sys
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from ..core.text import listing
 from .facts import Leaf
 from .report import Finding, Place
 from .sites import Site
@@ -64,12 +65,22 @@ class Findings:
     def __bool__(self) -> bool:
         return bool(self._found)
 
-    def written_out(self) -> list[Finding]:
+    def written_out(self, everyone: Iterable[Leaf]) -> list[Finding]:
         """Parameters get their names last, since a later census may know better ones."""
-        return [
-            dataclasses.replace(finding, parameters=tuple(dict.fromkeys(map(str, leaves))))
-            for finding, leaves in self._found.values()
-        ]
+        known, findings = set(map(str, everyone)), []
+        for finding, leaves in self._found.values():
+            names = tuple(dict.fromkeys(map(str, leaves)))
+            findings.append(dataclasses.replace(finding, parameters=names, affects=_in_short(names, known)))
+        return findings
+
+
+def _in_short(names: tuple[str, ...], known: set[str]) -> str:
+    """Too many to list go by the name of their module, if they are the whole of it."""
+    module = names[0] if len(names) > 6 else ""
+    while module := module.rpartition(".")[0]:
+        if {name for name in known if name.startswith(f"{module}.")} == set(names):
+            return f"all {len(names):,} of {module}"
+    return listing(names, 6)
 
 
 def place(site: Site, message: str) -> Place:

@@ -10,7 +10,6 @@ from typing import Any
 
 from ..core.palette import GREEN, GREY, RED
 from ..core.state import stamp
-from ..core.text import listing
 
 
 @dataclass(frozen=True)
@@ -36,9 +35,10 @@ class Finding:
     parameters: tuple[str, ...]
     lesson: str
     related: tuple[Place, ...] = ()
+    affects: str = ""  # The parameters, in short.
 
     def _details(self) -> list[tuple[str, str]]:
-        affected = [("Affects", listing(self.parameters, 6))] if self.parameters else []
+        affected = [("Affects", self.affects)] if self.affects else []
         return [*affected, ("Fix", self.fix), ("Lesson", self.lesson)]
 
     def __str__(self) -> str:

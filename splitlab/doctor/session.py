@@ -45,7 +45,8 @@ def diagnose() -> Iterator[Report]:
 
 def _finish(recorder: Recorder, report: Report, error: BaseException | None) -> None:
     recorder.guard(recorder.emit, "finish", error if isinstance(error, Exception) else None)
-    report.findings, report.unseen = recorder.findings.written_out(), list(recorder.findings.unseen.values())
+    report.findings = recorder.findings.written_out(recorder.lineage.leaves)
+    report.unseen = list(recorder.findings.unseen.values())
     report.backwards = sum(count for count, _ in recorder.backwards.values())
     report.updates, report.finished = recorder.updates, True
     recorder.close()

@@ -49,8 +49,39 @@ def test_json_has_every_field():
     data = json.loads(report.to_json())
     assert (data["format"], data["version"], data["backwards"], data["updates"]) == ("splitlab.Report", 1, 6, 6)
     (finding,) = data["findings"]
-    assert " ".join(finding) == "kind file line source message fix parameters lesson related"
+    assert " ".join(finding) == "kind file line source message fix parameters lesson related affects"
     assert finding["related"][0]["source"].startswith("optimizer.step()")
+
+
+@pytest.mark.parametrize(
+    ("frozen", "affects"),
+    [("", "Affects: all 8 of net.body"), ("3.bias", "net.body.2.bias and 1 more")],
+)
+def test_many_parameters_go_by_their_module_if_they_are_all_of_it(frozen, affects):
+    body = torch.nn.Sequential(*(torch.nn.Linear(2, 2) for _ in range(4)))
+    net = torch.nn.ModuleDict({"body": body, "head": torch.nn.Linear(2, 1)})
+    if frozen:
+        body.get_parameter(frozen).requires_grad_(False)
+    optimizer = torch.optim.SGD(net.parameters(), lr=0.1)
+    with sl.diagnose() as report:
+        for _ in range(3):
+            optimizer.zero_grad()
+            net.head(net.body(torch.ones(2)).detach()).sum().backward()
+            optimizer.step()
+    assert affects in " ".join(str(report).split())
+
+
+@pytest.mark.parametrize(("rate", "precision_matters"), [(0, False), (1e-6, True)])
+def test_half_precision_is_blamed_only_at_a_rate_that_could_work(rate, precision_matters):
+    weight = torch.nn.Parameter(torch.ones(2, dtype=torch.bfloat16))
+    optimizer = torch.optim.SGD([weight], lr=rate)
+    with sl.diagnose() as report:
+        for _ in range(4):
+            optimizer.zero_grad()
+            weight.square().sum().backward()
+            optimizer.step()
+    (finding,) = report.findings
+    assert ("half precision" in finding.fix) == precision_matters
 
 
 def test_each_kind_has_cases_a_lesson_and_a_row_in_the_manual():

@@ -1,5 +1,8 @@
 """A backward that runs into a graph which an earlier one has freed."""
 
+import linecache
+import re
+
 from torch import Tensor, nn
 from torch.autograd.graph import Node
 
@@ -34,7 +37,8 @@ class FreedGraph(Rule):
         if freed is None or (carrier and (stamps[carrier].freed or carrier is not backward.outputs[0].grad_fn)):
             name, made = describe(self, backward, carrier or node)
             message = f"The graph behind {name} is carried over into a later step, after a backward has freed it."
-            self.say("freed-graph", made, message, CARRIED_FIX, self.leaves.within(stamps[node].mask), related)
+            fix = f"{CARRIED_FIX} If a list collects such tensors for the loss, empty it after each update."
+            self.say("freed-graph", made, message, fix, self.leaves.within(stamps[node].mask), related)
         else:
             shared = _entry(backward, {other for other, stamp in stamps.items() if stamp.freed}, node) or node
             name, made = describe(self, backward, shared)
@@ -79,4 +83,8 @@ def describe(rule: Rule, backward: Backward, carrier: Node) -> tuple[str, Site]:
         return f"`{best}`" if best else "a tensor used here", next((u.site for u in users if u.site), backward.site)
     in_module = best and any(link.holds(nn.Module) for link in best.path())
     made = stamp.stored or (stamp.site if in_module else stamp.site.seen_from(backward.site))
+    if best and best.parent and best.parent.holds(list):
+        # A helper that fills the list says more than the line that calls it.
+        filling = re.compile(rf"\b{re.escape(str(best.parent.key))}\.append\b")
+        made = next((at for at in stamp.site.stack() if filling.search(linecache.getline(at.file, at.line))), made)
     return f"`{best}`" if best else "a tensor made here", made

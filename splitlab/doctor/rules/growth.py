@@ -113,7 +113,7 @@ class GrowingGraph(Rule):
 
     def finish(self, error: BaseException | None) -> None:
         self.tripwire.disarm()
-        faults = {finding.kind for finding in self.findings.written_out()}
+        faults = {finding.kind for finding in self.findings.written_out(self.leaves)}
         for site, pile in self.piles.items() if not faults & {"freed-graph", "overwritten"} else ():
             if pile.window or (not pile.spent and site.reached) or (pile.line is None and not pile.certain):
                 continue

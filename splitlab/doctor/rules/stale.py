@@ -10,6 +10,7 @@ from ..operations import names
 from ..sites import Origin, Site
 from .base import Rule
 
+_NO_RATE = 1e-8  # Below this, steps are lost in float32 too.
 _LEAF_LAST = "Make it a leaf last: `x = (...).detach().requires_grad_()`, or wrap the result in `nn.Parameter`."
 
 
@@ -65,7 +66,7 @@ class StaleTensor(Rule):
         elif update.site.origin is Origin.USER and not hasattr(update.optimizer, "found_inf"):
             rate = max(float(group.get("lr") or 0) for group in update.optimizer.param_groups)
             # At an ordinary rate and precision, weights that stand still have converged.
-            if rate < 1e-8 or any(tensor.element_size() < 4 for tensor, _ in samples):
+            if rate < _NO_RATE or any(tensor.element_size() < 4 for tensor, _ in samples):
                 steps, before = self.still.get(update.holder, (0, rate))
                 self.still[update.holder] = steps + 1 if rate == before else 1, rate
 
@@ -87,6 +88,8 @@ class StaleTensor(Rule):
         for holder, (steps, rate) in self.still.items():
             if steps > 2 and holder.last and not holder.mask & self.findings.explained:
                 message = f"At a learning rate of {rate:g}, this optimizer's steps change nothing."
-                fix = "Check the rate and its schedule. Keep weights in float32: half precision loses small steps."
+                fix = "Check the rate and its schedule."
+                if rate >= _NO_RATE:
+                    fix += " Keep weights in float32: half precision loses small steps."
                 leaves, related = self.leaves.within(holder.mask), {"It steps at": holder.last}
                 self.say("never-updated", holder.site or holder.last, message, fix, leaves, related)
