@@ -13,7 +13,7 @@ import torch
 
 from ..core.errors import SplitlabError
 from ..core.text import format_bytes
-from .wire import decode, encode
+from .wire import Encoded, decode, encode
 
 CHUNK = 1 << 17
 """The largest piece. ZeroMQ's heartbeats go out between pieces, so one huge frame would look like a dead peer."""
@@ -75,9 +75,12 @@ class Channel:
         self._used = self._written = self._read = self._read_by_peer = 0
         self._partial: Message | None = None
 
-    def write(self, id: int, flags: int, value: Any) -> tuple[int, Iterator[bytes]]:
+    def encode(self, value: Any) -> Encoded:
+        return encode(value, may_pickle=not self.is_worker)
+
+    def write(self, id: int, flags: int, encoded: Encoded) -> tuple[int, Iterator[bytes]]:
         """The message's size, and its pieces."""
-        header, buffers = encode(value, may_pickle=not self.is_worker)
+        header, buffers = encoded
         body_size = sum(map(len, buffers))
         size = _PREFIX.size + len(header) + body_size
         if size > self.limit:

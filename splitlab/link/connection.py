@@ -14,6 +14,7 @@ import zmq
 from ..core.interrupts import Interrupts
 from .channel import CANCEL, FAILED, QUIET, Channel, Message
 from .errors import SILENCE, WorkerLost, rebuild
+from .wire import Encoded
 
 if TYPE_CHECKING:
     from .network import Line
@@ -60,10 +61,10 @@ class Connection:
     def post(self, request: list[Any], flags: int = 0, account: str | None = None) -> Reply:
         """Send ``[object, method, arguments]``. Its bytes, both ways, count under ``account`` if there is one."""
         self.check()
-        reply = Reply(self)
+        reply, encoded = Reply(self), self.channel.encode(request)  # Reading a tensor may send a request of its own.
         with Interrupts(allowed=False), self.lock:
             self._flush()
-            self._write(request, flags, account)
+            self._write(encoded, flags, account)
             self._replies[self._last_id] = reply
         return reply
 
@@ -139,9 +140,9 @@ class Connection:
 
     def _flush(self) -> None:
         while self._later:
-            self._write(self._later.popleft(), QUIET, None)
+            self._write(self.channel.encode(self._later.popleft()), QUIET, None)
 
-    def _write(self, request: list[Any], flags: int, account: str | None) -> None:
+    def _write(self, request: Encoded, flags: int, account: str | None) -> None:
         size, pieces = self.channel.write(self._last_id + 1, flags, request)
         self._last_id += 1
         self.bytes[account or "sent"] += size

@@ -67,6 +67,7 @@ class Server:
         self.port, self.device, self.shared, self.limit = port, device, shared, limit
         self.sessions: dict[bytes, Session] = {}
         self.queue: deque[tuple[Session, Message]] = deque()
+        self.printed = io.StringIO()  # One for all requests, since a logging handler keeps the stream that it finds.
         self.running: tuple[Session, Message] | None = None
 
     def serve(self) -> None:
@@ -106,7 +107,8 @@ class Server:
             self._reply(session, refusal.id, FAILED, describe(refusal), "")
 
     def _answer(self, session: Session, message: Message) -> None:
-        printed = io.StringIO()
+        printed = self.printed
+        printed.truncate(printed.seek(0))
         try:
             with contextlib.redirect_stdout(printed), contextlib.redirect_stderr(printed):
                 number, method, args = session.channel.read(message)
@@ -142,7 +144,7 @@ class Server:
             signal.setitimer(signal.ITIMER_REAL, _TICK)
 
     def _reply(self, session: Session, id: int, flags: int, value: Any, printed: str) -> None:
-        for piece in session.channel.write(id, flags, [value, printed])[1]:
+        for piece in session.channel.write(id, flags, session.channel.encode([value, printed]))[1]:
             if not self.port.send(session.identity, piece):
                 return
 

@@ -18,6 +18,7 @@ from ..core.nest import ATOMS, children
 from .codecs import Lossy, compress, expand
 from .pickling import pack, sent_classes, unpack
 
+Encoded = tuple[bytes, list[memoryview]]
 _SEQUENCES = {"list": list, "tuple": tuple, "set": set, "Size": torch.Size}
 _MAPPINGS = {"dict": dict, "OrderedDict": OrderedDict, "Counter": Counter}
 _TAGS: dict[Any, str] = {kind: tag for tag, kind in (_SEQUENCES | _MAPPINGS).items()}
@@ -25,7 +26,7 @@ _DTYPES = {str(dtype): dtype for dtype in vars(torch).values() if isinstance(dty
 _to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
-def encode(value: Any, may_pickle: bool) -> tuple[bytes, list[memoryview]]:
+def encode(value: Any, may_pickle: bool) -> Encoded:
     """The header, and buffers that still point into ``value``'s tensors."""
     encoder = _Encoder(may_pickle)
     return _to_json(encoder.encode(value)).encode(), encoder.buffers

@@ -69,6 +69,11 @@ def test_a_healthy_model_from_before_the_block_gives_none(case):
     assert run(CASES / f"healthy/{case}.py", from_last_loop=True)[0].findings == []
 
 
+def test_an_untrained_original_does_not_excuse_a_cut_in_its_copy():
+    report, _, _ = run(CASES / "cut-graph/copy_of_a_model_that_is_still_in_scope.py", from_last_loop=True)
+    assert [finding.kind for finding in report.findings] == ["cut-graph"]
+
+
 def test_a_freed_graph_names_its_carrier_and_the_backward_that_freed_it():
     (finding,) = run(CASES / "freed-graph/cell_state_left_attached.py")[0].findings
     assert "`c`" in finding.message

@@ -82,7 +82,7 @@ def test_malformed_and_oversized_messages_leave_it_running(host):
         worker.connection.channel.limit = 10**9
         with pytest.raises(sl.RemoteError, match="over this worker's limit"):
             worker.run(len, torch.zeros(2_000_000))
-        [good] = Channel(is_worker=False).write(10**6, 0, [0, "clock", []])[1]
+        [good] = Channel(is_worker=False).write(10**6, 0, worker.connection.channel.encode([0, "clock", []]))[1]
         for piece in (b"", b"junk", b"M123", good[:20], good[:-3] + b"}{x", good.replace(b"clock", b"click")):
             worker.connection._send(piece)
         assert worker.run(abs, -1) == 1

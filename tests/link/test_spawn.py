@@ -1,3 +1,4 @@
+import logging
 import os
 import signal
 import subprocess
@@ -38,6 +39,9 @@ def test_it_runs_code_from_here_and_shows_what_that_prints(worker, capsys):
 
     assert worker.run(lambda x: print("from afar") or x * Local.factor, torch.ones(1)) == 3
     assert capsys.readouterr().out == "from afar\n"
+    for _ in range(2):
+        worker.run(logging.warning, "again")
+        assert "again" in capsys.readouterr().out
     assert worker.run(os.getpid) == worker.pid != os.getpid()
     assert worker.run(torch.get_num_threads) == 1
 

@@ -97,7 +97,7 @@ def test_indices_masks_and_constants_are_not_damaged(codec):
 
 def test_a_long_message_travels_in_pieces_and_survives_a_cut_off_one_before_it():
     client, worker, tensor = Channel(is_worker=False), Channel(is_worker=True), torch.randn(100_000)
-    pieces = list(client.write(1, 0, tensor)[1])
+    pieces = list(client.write(1, 0, client.encode(tensor))[1])
     assert len(pieces) == 4 and max(map(len, pieces)) < CHUNK + 100
     *partial, message = map(worker.feed, pieces[:2] + pieces)
     assert not any(partial) and worker.read(message).equal(tensor)

@@ -3,6 +3,7 @@
 import copy
 import functools
 import pickle
+import threading
 
 import pytest
 import torch
@@ -11,7 +12,8 @@ from torch.nn import functional as F
 from torch.optim.swa_utils import AveragedModel, update_bn
 
 import splitlab as sl
-from tests.split.training import batch, mlp, sgd, split_of
+from tests.oracle import assert_same_state
+from tests.split.training import Plain, batch, mlp, sgd, split_of, train_both
 
 
 class Ordinary:
@@ -164,6 +166,55 @@ def setting_rates(trainer):
     return (model,)
 
 
+def a_tensor_as_the_rate(trainer):
+    optimizer = functools.partial(torch.optim.SGD, lr=torch.tensor(0.1))
+    decay = functools.partial(torch.optim.lr_scheduler.ExponentialLR, gamma=0.5)
+    train = trainer(model := mlp(), optimizer=optimizer, scheduler=decay)
+    for _ in range(3):
+        train.step(*batch())
+    return (model,)
+
+
+class Gained(nn.Parameter):
+    pass
+
+
+class ReadsItsWeight(nn.Linear):
+    def forward(self, x):
+        return super().forward(x) * (self.weight.gain if isinstance(self.weight, Gained) else 0)
+
+
+def parameters_with_a_class_and_attributes(trainer):
+    model = mlp(ReadsItsWeight(8, 8))
+    model[3].weight = Gained(model[3].weight.detach())
+    train = trainer(model)
+    for model[3].weight.gain in (1.0, 0.5):
+        train.step(*batch())
+    return (model,)
+
+
+def a_graph_that_waits_through_a_pass(trainer):
+    train = trainer(model := mlp())
+    train.step(*batch())
+    penalty = sum(p.square().sum() for p in model.parameters())
+    train.backward(*batch())
+    norm = nn.utils.clip_grad_norm_(model.parameters(), 1)
+    penalty.backward()
+    train.update()
+    return model, norm
+
+
+def freezing_a_tied_weight_before_its_update(trainer):
+    model = nn.Sequential(nn.Linear(6, 6), nn.Tanh(), nn.Linear(6, 6))
+    model[2].weight = model[0].weight
+    train = trainer(model)
+    train.backward(*batch())
+    model[0].weight.requires_grad_(False)
+    train.update()
+    train.step(*batch())
+    return (model,)
+
+
 def validating_first_and_changing_precision(trainer):
     train = trainer(model := mlp(), optimizer=torch.optim.SGD)
     with torch.inference_mode():
@@ -184,6 +235,10 @@ LOOPS = [
     a_mean_teacher,
     a_gan,
     setting_rates,
+    a_tensor_as_the_rate,
+    parameters_with_a_class_and_attributes,
+    a_graph_that_waits_through_a_pass,
+    freezing_a_tied_weight_before_its_update,
     validating_first_and_changing_precision,
 ]
 
@@ -234,3 +289,65 @@ def test_a_split_that_another_has_closed_says_so():
     first, _ = split_of(model := mlp(), "cpu", "cpu"), split_of(model, "cpu", "cpu")
     with pytest.raises(sl.SplitlabError, match="closed when a Split was opened"):
         first.step(*batch())
+
+
+def test_a_weight_can_be_sent_to_the_worker_that_trains_it(worker):
+    model = mlp()
+    plain = Plain(model)
+    with split_of(model, "cpu", worker, snapshot_share=0) as split:
+        train_both(split, plain)
+        assert worker.run(torch.clone, model[4].weight).equal(plain.model[4].weight)
+
+
+def test_a_thread_that_reads_the_weights_disturbs_nothing(worker):
+    model, done, norms = mlp(), threading.Event(), []
+    plain = Plain(model)
+
+    def read():
+        while not done.wait(0.001):
+            norms.append(model[4].weight.detach().norm().item())
+
+    with split_of(model, "cpu", worker) as split:
+        (thread := threading.Thread(target=read)).start()
+        try:
+            train_both(split, plain, 200)
+        finally:
+            done.set(), thread.join()
+    assert len(set(norms)) > 1
+    assert_same_state(model, plain.model)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda optimizer: optimizer.state.clear(),
+        lambda optimizer: optimizer.register_step_post_hook(print),
+        lambda optimizer: optimizer.add_param_group({"params": [("extra", torch.ones(1, requires_grad=True))]}),
+    ],
+)
+def test_what_cannot_reach_a_workers_optimizer_is_refused(worker, change):
+    model, made = mlp(), []
+    plain = Plain(model)
+    with split_of(model, "cpu", worker, optimizer=lambda named: made.append(sgd(named)) or made[-1]) as split:
+        train_both(split, plain)
+        with pytest.raises(sl.SplitlabError, match="only its settings"):
+            change(made[1])
+            split.step(*batch())
+    assert_same_state(model, plain.model)
+
+
+def test_an_optimizer_may_change_its_own_rate_unless_a_scheduler_does_too(worker):
+    class Slowing(torch.optim.SGD):
+        def step(self):
+            super().step()
+            self.param_groups[0]["lr"] *= 0.9
+
+    model, decay = mlp(), functools.partial(torch.optim.lr_scheduler.ExponentialLR, gamma=0.5)
+    plain = Plain(model, optimizer=Slowing)
+    with split_of(model, "cpu", worker, optimizer=Slowing) as split:
+        train_both(split, plain)
+    assert_same_state(model, plain.model)
+    split = split_of(model, "cpu", worker, optimizer=Slowing, scheduler=decay)
+    with split, pytest.raises(sl.SplitlabError, match="changes its own 'lr'"):
+        for _ in range(3):
+            split.step(*batch())

@@ -65,6 +65,10 @@ def asking_method() -> str | None:
     return frame.f_code.co_name if frame and frame.f_globals is vars(torch.nn.modules.module) else None
 
 
+def step_hooks(optimizer: torch.optim.Optimizer) -> list[int]:
+    return [*optimizer._optimizer_step_pre_hooks, *optimizer._optimizer_step_post_hooks]
+
+
 def count_as_stepped(optimizer: torch.optim.Optimizer) -> None:
     """A scheduler warns if it is stepped before its optimizer is."""
     optimizer._opt_called = True  # type: ignore[attr-defined]

@@ -1,9 +1,10 @@
 """Looking after the user's model while workers train parts of it: current when used, and whole whatever goes wrong."""
 
 import contextlib
+import threading
 import time
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future
 from typing import Any
 
 from torch import nn
@@ -41,15 +42,15 @@ class Custody(Staging):
         self.ended: SplitlabError | None = None
         self._snapshot_due = 0.0
         self._proven = False
-        self._guards = 0
+        self._lock, self._guards = threading.RLock(), 0
         self._uses = BeforeUse(self._catch_up)
 
     @contextlib.contextmanager
     def guard(self) -> Iterator[None]:
         """Around every use: no half-done bookkeeping on an interrupt, and no half-trained model on a lost worker."""
-        if self.ended:
-            raise type(self.ended)(*self.ended.args)
-        with Interrupts(allowed=False):
+        with Interrupts(allowed=False), self._lock:
+            if self.ended:
+                raise type(self.ended)(*self.ended.args)
             self._guards += 1
             self._uses.disarm()
             try:
@@ -71,15 +72,22 @@ class Custody(Staging):
 
     def _catch_up(self, only_grad: bool) -> None:
         """The user's code is about to use a tensor whose newest value, or part of whose gradient, a worker may have."""
+        outcome: Future[None] = Future()
 
         def lend() -> None:
-            with self.guard():
-                self.lend(snapshot=False)
+            try:
+                with self.guard():
+                    self.lend(snapshot=False)
+                outcome.set_result(None)
+            except BaseException as error:
+                outcome.set_exception(error)
 
         if self.has_grads or not only_grad:
-            # That code may be under a tracer, a transform or a mode. A new thread is under none.
-            with Interrupts(allowed=False), ThreadPoolExecutor(1) as thread:
-                thread.submit(lend).result()
+            with Interrupts(allowed=False):
+                # That code may be under a tracer, a transform or a mode. A new thread is under none.
+                (thread := threading.Thread(target=lend)).start()
+                thread.join()
+                outcome.result()
 
     def lend(self, snapshot: bool = True) -> None:
         """Put the current weights and all the gradients into the user's model, to be used as in one process."""

@@ -12,6 +12,7 @@ from ...core.nest import tensors_in
 from ...core.streams import Streams, differing, read_streams, write_streams
 from ...link.client import Worker
 from ...link.pickling import Packed, pack
+from ...link.wire import is_plain
 from .attributes import Change, follow
 from .hosted import HostedStage
 from .modes import read_modes
@@ -101,6 +102,7 @@ class RemoteHandle(Handle):
         """Calls that go out with the next message, which saves them one of their own."""
         self.strangers: list[Tensor] = []
         """Attributes that came back from the worker, cut off from their graph."""
+        self._tags = "{}"
         self._streams: Streams = {}
         self._sent: dict[str, tuple[Any, Packed]] = {}
 
@@ -132,12 +134,22 @@ class RemoteHandle(Handle):
         self.strangers = []
 
     def abandon(self) -> None:
-        self.ahead, self._streams, self._sent = [], {}, {}
+        self.ahead, self._streams, self._sent, self._tags = [], {}, {}, ""
         self.worker.connection.cancel()
 
     def tuning(self) -> list[Call]:
         """The call, if any, that gives the worker's optimizer the settings of the one here."""
         return [("tune", news)] if self.optimizing and (news := self.optimizing.news()) else []
+
+    def tagging(self) -> list[Call]:
+        """The call, if any, that gives the worker's parameters the classes and plain attributes of the user's own."""
+        tags = {
+            name: (type(tensor), {key: value for key, value in vars(tensor).items() if is_plain(value)})
+            for name, tensor in self.held.items()
+            if isinstance(tensor, nn.Parameter) and (vars(tensor) or type(tensor) is not nn.Parameter)
+        }
+        earlier, self._tags = self._tags, repr(tags)
+        return [("tag", tags)] if earlier != self._tags else []
 
     def pack(self, module: nn.Module) -> Packed:
         """The module as it stands. This happens on every pass, so a Python value that the user changes takes effect."""

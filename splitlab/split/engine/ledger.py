@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from operator import is_
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from ...core.contents import checksum
@@ -13,7 +14,6 @@ from ...core.internals.modules import buffer_table, parameter_tables
 from ...core.internals.tensors import version_of
 from ...core.interrupts import Interrupts
 from ...core.text import listing
-from ...link.wire import is_plain
 from .handles import Handle, Outcome, RemoteHandle
 from .snapshots import detached
 from .stage import Call
@@ -45,6 +45,7 @@ class Ledger:
         self.outdated = False
         self.lent = False
         """Whether the user's code may have used the shared tensors since the stages last did."""
+        self._trainable: set[str] = set()  # The tied weights that have needed a gradient since the last update.
         self._versions: dict[str, int] = {}
         self._sums: dict[str, Any] = {}
         self._note_structure()
@@ -75,8 +76,7 @@ class Ledger:
         self.refresh(missing.keys() & self.away.keys())
         parameters = {name: tensor for name, tensor in missing.items() if name in self.parameters}
         buffers = {name: tensor for name, tensor in missing.items() if name not in parameters}
-        tags = {name: {k: v for k, v in vars(p).items() if is_plain(v)} for name, p in parameters.items() if vars(p)}
-        handle.post(("hold", parameters, buffers), ("tag", tags), account=SNAPSHOTS).result()
+        handle.post(("hold", parameters, buffers), account=SNAPSHOTS).result()
         self.shared |= missing if remote else {}
         handle.held |= missing
         for name, tensor in missing.items():
@@ -118,9 +118,10 @@ class Ledger:
 
     def spread_tied_weights(self) -> None:
         for (owner, copy), names in self.copies.items():
-            if trainable := [name for name in names if self.tensors[name].requires_grad]:
+            if trainable := [name for name in names if name in self._trainable]:
                 copy.order(("write", owner.post(("read", trainable)).result()))
                 self.mark_current(trainable)
+        self._trainable.clear()
 
     def check_structure(self) -> None:
         if all(len(table) == len(was) and all(map(is_, table.values(), was)) for table, was in self._tables):
@@ -169,11 +170,16 @@ class Ledger:
             answers = {handle: outcome.results() for handle, outcome in asked.items()}
         for trained, read, *_ in answers.values():
             for name, value in (trained | read).items():
-                overwrite(self.tensors[name], value)
+                if not _equal(self.tensors[name], value):  # A write would spoil the graphs that have saved it.
+                    overwrite(self.tensors[name], value)
             self.mark_current(trained | read)
         self.outdated = False
-        states = {h: detached(h.optimizing.state()) for h in self.handles if optimizers and h.optimizing}
-        return [answers[h][-1] | {"scheduler": s["scheduler"]} if h in answers else s for h, s in states.items()]
+        states = []
+        for handle in self.handles:
+            if optimizers and handle.optimizing:
+                state = answers[handle][-1] if handle in answers else detached(handle.optimizing.state())
+                states.append(state | detached(handle.optimizing.schedule()))
+        return states
 
     def lend(self, grads: bool) -> None:
         """Leave the tensors to the user's code. A gradient is a part here plus a part there, which now moves here."""
@@ -190,6 +196,7 @@ class Ledger:
     def take_back(self) -> bool:
         """Move the gradients of the workers' parameters from here to them, and say whether there were any."""
         self.lent = False
+        self._trainable.update(n for names in self.copies.values() for n in names if self.tensors[n].requires_grad)
         found: dict[Handle, dict[str, Tensor]] = defaultdict(dict)
         for name, tensor in self.shared.items():
             if name in self.parameters and tensor.grad is not None and isinstance(self.holders[name][0], RemoteHandle):
@@ -221,3 +228,8 @@ class Ledger:
                 tensor.grad = None
             if tensor.device != device:
                 tensor.data = tensor.data.to(device)
+
+
+def _equal(tensor: Tensor, value: Tensor) -> bool:
+    alike = (tensor.dtype, tensor.device, tensor.layout) == (value.dtype, value.device, torch.strided)
+    return alike and tensor.equal(value)

@@ -10,11 +10,26 @@ import torch
 from torch import Tensor
 
 from ...core.errors import SplitlabError
-from ...core.internals.modules import count_as_stepped
+from ...core.internals.modules import count_as_stepped, step_hooks
 
 MakeOptimizer = Callable[[list[tuple[str, Any]]], torch.optim.Optimizer]
 MakeScheduler = Callable[[torch.optim.Optimizer], Any]
 _MEMBERS = ("params", "param_names")
+
+
+_ELSEWHERE = (
+    "this optimizer's parameters are on a worker, and only its settings, such as lr, go there. Give it its groups and "
+    "hooks in the optimizer function, and reach its state through the state_dict() of the Split or Relay."
+)
+
+
+class _Elsewhere:
+    """The state of an optimizer that only holds settings."""
+
+    def _refuse(self, *_: Any) -> Any:
+        raise SplitlabError(_ELSEWHERE)
+
+    __getitem__ = __setitem__ = __delitem__ = __iter__ = clear = get = items = keys = pop = values = _refuse
 
 
 def check_factories(optimizer: object, scheduler: object) -> None:
@@ -62,6 +77,8 @@ class Optimizing:
         self.optimizer = optimizer
         self._settings: dict[tuple[int, str], Any] = {}
         self.groups = [[names[id(parameter)] for parameter in group["params"]] for group in optimizer.param_groups]
+        for group in optimizer.param_groups if scheduler else ():  # It writes in place to a rate that stages share.
+            group |= {key: value.clone() for key, value in group.items() if isinstance(value, Tensor)}
         self.scheduler = scheduler(optimizer) if scheduler else None
 
     @classmethod
@@ -95,27 +112,46 @@ class Optimizing:
 
     def keep_only_settings(self) -> None:
         """From now on this stands for an optimizer on a worker, which is sent the :meth:`news`."""
-        self.optimizer.state.clear()
+        self.optimizer.state = _Elsewhere()  # type: ignore[assignment]
+        self._shape = self._read_shape()
         count_as_stepped(self.optimizer)
+
+    def _read_shape(self) -> Any:
+        sizes = [len(group["params"]) for group in self.optimizer.param_groups]
+        return sizes, type(self.optimizer.state), step_hooks(self.optimizer)
+
+    def check_only_settings_changed(self) -> None:
+        if self._read_shape() != self._shape:
+            raise SplitlabError(_ELSEWHERE)
+
+    def _read_settings(self) -> dict[tuple[int, str], Any]:
+        return {
+            (index, key): value.tolist() if isinstance(value, Tensor) else copy.copy(value)
+            for index, group in enumerate(self.optimizer.param_groups[: len(self.groups)])
+            for key, value in group.items()
+            if key not in _MEMBERS
+        }
 
     def news(self) -> dict[tuple[int, str], Any]:
         """By group and name, the settings that have changed since the last call."""
-        earlier, self._settings = (
-            self._settings,
-            {
-                (index, key): value
-                for index, group in enumerate(self.optimizer.param_groups)
-                for key, value in group.items()
-                if key not in _MEMBERS
-            },
-        )
-        now = self._settings.items()
-        return {at: v for at, v in now if at not in earlier or v is not earlier[at] or isinstance(v, Tensor | list)}
+        earlier, self._settings = self._settings, self._read_settings()
+        changed = [at for at, value in self._settings.items() if at not in earlier or value != earlier[at]]
+        return {(index, key): self.optimizer.param_groups[index][key] for index, key in changed}
 
     def tune(self, news: dict[tuple[int, str], Any]) -> None:
+        """On the worker, take the news."""
+        before = self._read_settings()
         for (index, key), value in news.items():
             group = self.optimizer.param_groups[index]
             group[key] = value.to(group[key].device) if isinstance(group.get(key), Tensor) else value
+        given = {at: value for at, value in self._read_settings().items() if at in news}
+        for at, value in given.items():
+            if at in self._settings and before[at] not in (self._settings[at], value):
+                raise SplitlabError(
+                    f"{type(self.optimizer).__name__} changes its own {at[1]!r} on the worker, and so does a scheduler "
+                    "or your code here, which can't see that. Leave it to one of them."
+                )
+        self._settings |= given
 
     def state(self) -> dict[str, Any]:
         """Not a copy: it points at the live tensors."""
@@ -126,9 +162,12 @@ class Optimizing:
             "groups": self.groups,
             "settings": [{k: v for k, v in group.items() if k not in _MEMBERS} for group in saved["param_groups"]],
             "state": {names[index]: state for index, state in saved["state"].items()},
-            # A function can't be stored, and the new scheduler has its own.
-            "scheduler": self.scheduler and {k: v for k, v in self.scheduler.state_dict().items() if not callable(v)},
         }
+
+    def schedule(self) -> dict[str, Any]:
+        """The rest of the state. A function can't be stored, and the new scheduler has its own."""
+        state = self.scheduler and self.scheduler.state_dict()
+        return {"scheduler": state and {key: value for key, value in state.items() if not callable(value)}}
 
     def load(self, stages: list[dict[str, Any]]) -> None:
         """Take this stage's share of the saved ``stages``, which may have been cut elsewhere."""

@@ -72,6 +72,8 @@ class Placement(Custody):
         self.has_grads = False
 
     def clip_grad_norm_(self, max_norm: float, norm_type: float) -> Tensor:
+        if not self.handles:
+            return nn.utils.clip_grad_norm_(self.model.parameters(), max_norm, norm_type)
         self.take_back()
         self.ledger.sum_tied_grads()
         norms = {name: norm for found in self.ask("norms", norm_type) for name, norm in found.items()}
@@ -83,6 +85,9 @@ class Placement(Custody):
     def update(self, schedule: bool) -> None:
         """Step every optimizer. Workers aren't waited for, except the first time, when most mistakes show."""
         self.confirm(interruptible=False)  # A step that stopped here would leave its gradients to be counted twice.
+        for remote in self.remotes:
+            if remote.optimizing:
+                remote.optimizing.check_only_settings_changed()
         self.ledger.sum_tied_grads()
         for remote in self.remotes:
             seed = ("seed", derive_seed(self.steps, -1, remote.index), ["torch"])

@@ -65,7 +65,7 @@ class Staging:
         for remote in self.remotes:
             trainable = {name: parameter.requires_grad for name, parameter in owned[remote].items()}
             call = ("optimize", trainable, self.optimizer, share_of(saved, list(trainable)))
-            made[remote] = remote.post(call, account=SNAPSHOTS)
+            made[remote] = remote.post(*remote.tagging(), call, account=SNAPSHOTS)
         # Interrupts wait here: the first optimizer imports much of torch, and half an import can't be repeated.
         for handle, named in owned.items():
             share = share_of(saved, [] if handle in made else list(named))
@@ -100,6 +100,7 @@ class Staging:
                 outside = [ledger.names.get(id(tensor), tensor) for tensor in packed.outside]
                 trainable = {name: t.requires_grad for name, t in handle.held.items() if name in ledger.parameters}
                 handle.ahead.append(("load", packed.code, outside, trainable))
+            handle.ahead += handle.tagging()
         elif module is not handle.module:
             named = dict(module.named_parameters()) | dict(module.named_buffers())
             ledger.provide(handle, named.values())

@@ -63,6 +63,8 @@ class Trainer(Owner):
         """Step each optimizer and scheduler, and clear the gradients."""
         with self._placement.guard():
             self._placement.take_back()
+            here = (parameter.grad is not None for parameter in self.model.parameters())
+            self._placement.has_grads = self._placement.has_grads or (bool(self._placement.handles) and any(here))
             if not self._placement.has_grads:
                 raise SplitlabError(
                     "there are no gradients to apply. Call backward(x, y) first, or step(x, y) for both."

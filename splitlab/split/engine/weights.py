@@ -40,10 +40,10 @@ class Weights:
                 tensor.data = tensor.data.to(self.device)
                 tensor.grad = None if tensor.grad is None else tensor.grad.to(self.device)
 
-    def tag(self, attributes: dict[str, dict[str, Any]]) -> None:
-        """Give parameters the attributes, such as ``_no_weight_decay``, that the user's own have."""
-        for name, values in attributes.items():
-            vars(self.tensor(name)).update(values)
+    def tag(self, tags: dict[str, tuple[Any, dict[str, Any]]]) -> None:
+        """Give parameters their classes, and attributes such as ``_no_weight_decay``."""
+        for name, (kind, attributes) in tags.items():
+            self.parameters[name].__class__, self.parameters[name].__dict__ = kind, attributes
 
     def optimize(self, trainable: dict[str, bool], optimizer: MakeOptimizer, saved: list[dict[str, Any]]) -> Any:
         """Make an optimizer, and return the names in its groups."""
