@@ -100,8 +100,9 @@ class Carrier:
             for node in self.routes.reentrant:
                 handles += self._follow_inside(node, stack.enter_context(contextlib.ExitStack()), mute)
             if mute:
-                leaves = [node for node in self.routes.nodes if hasattr(node, "variable") and node not in self._inputs]
-                handles += [node.register_prehook(lambda _: (None,) if self._ours() else None) for node in leaves]
+                # Not only leaves keep what they are given: a cut does too.
+                sinks = [node for node in self.routes.nodes if node not in owners or hasattr(node, "variable")]
+                handles += [node.register_prehook(self._mute) for node in sinks if node not in self._inputs]
             yield
 
     def check(self) -> None:
@@ -114,6 +115,9 @@ class Carrier:
         if self._pass is None:
             self._pass = running_pass()
         return self._pass == running_pass()
+
+    def _mute(self, grads: Grads) -> Grads | None:
+        return (None,) * len(grads) if self._ours() else None
 
     def _after(self, owner: Name, edges: dict[int, Edge], results: Grads, _: Grads) -> None:
         if self._ours():

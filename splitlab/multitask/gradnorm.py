@@ -109,13 +109,13 @@ class GradNorm:
 
     def _step(self, balance: Balance, backward: Callable[..., Any], update: bool, scaler: Any) -> dict[Name, Tensor]:
         """Run ``backward``, and only if that goes well change anything here."""
-        shared, group = trainable(tensors_of(self._shared)), ranks(self.group)
+        shared, group = tensors_of(self._shared), ranks(self.group)
         if not (scaler is None or hasattr(scaler, "scale")):
             raise TypeError(f"scaler is {scaler!r:.60}. Pass a torch.amp.GradScaler, or None.")
         scale = 1.0 if scaler is None else scaler.scale(torch.ones((), device=shared[0].device)).item()
         factors = {name: task.weight * scale for name, task in balance.tasks.items()}
         tally = Tally(keep=not update or self._window is not None or group is not None)
-        losses = backward(factors, shared, tally)
+        losses = backward(factors, trainable(shared), tally)
         self._balance = balance
 
         # A loss of exactly zero is what a mask with no labels gives, and no rate can be measured against it.
@@ -190,7 +190,7 @@ class GradNorm:
         check_stamp(state, "GradNorm", _VERSION)
         try:
             balance = Balance.restored(state["balance"])
-            window = state["window"] and Window.restored(state["window"], trainable(tensors_of(self._shared)))
+            window = state["window"] and Window.restored(state["window"], tensors_of(self._shared))
             rest = state["alpha"], state["lr"], state["skipped"], dict(state["first_losses"])
         except KeyError as error:
             raise ValueError(

@@ -13,7 +13,7 @@ from ..core.walk import walk
 from .once import backward_once
 from .shares import by_rows_is_cheaper, norm
 from .tally import Tally
-from .tasks import Losses, Name, Shared, by_name, checked_loss, is_list, keyed, no_path, tensors_of, trainable
+from .tasks import Losses, Name, Shared, by_name, check_unlabelled, checked_loss, is_list, keyed, tensors_of, trainable
 
 _LARGE = 2**16  # The entries of a weight whose gradient costs more than following a pass from Python.
 
@@ -36,17 +36,22 @@ def task_grad_norms(losses: Losses, shared: Shared) -> Any:
         found = tally.norms()
     else:
         with without_autocast():
-            found = {name: _plain_norm(name, loss, tensors) for name, loss in present.items()}
+            found = _plain_norms(present, tensors)
     dtype, device = torch.promote_types(tensors[0].dtype.to_real(), torch.float32), tensors[0].device
     norms = dict(zip(found, torch.tensor(list(found.values()), dtype=dtype, device=device), strict=True))
     return keyed({name: norms.get(name) for name in named}, is_list(losses))
 
 
-def _plain_norm(name: Name, loss: Tensor, tensors: list[Tensor]) -> float:
-    grads = torch.autograd.grad(loss, tensors, retain_graph=True, allow_unused=True)
-    if all(grad is None for grad in grads):
-        raise no_path(name)
-    return math.hypot(*(norm(grad) for grad in grads if grad is not None))
+def _plain_norms(losses: dict[Name, Tensor], tensors: list[Tensor]) -> dict[Name, float]:
+    found = {}
+    for name, loss in losses.items():
+        grads = torch.autograd.grad(loss, tensors, retain_graph=True, allow_unused=True)
+        if norms := [norm(grad) for grad in grads if grad is not None]:
+            found[name] = math.hypot(*norms)
+        else:
+            check_unlabelled(name, loss)
+        del grads  # One task's at a time.
+    return found
 
 
 def _one_pass_is_better(losses: dict[Name, Tensor], tensors: list[Tensor]) -> bool:

@@ -1,6 +1,6 @@
 """The one backward pass that gives the model its gradient, and each task's share of it at the shared parameters."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor
@@ -10,7 +10,7 @@ from ..core.errors import SplitlabError
 from .carrier import Carrier
 from .routes import SHARED, edge_of
 from .tally import Tally
-from .tasks import Name, no_path
+from .tasks import Name, check_unlabelled
 
 
 def backward_once(
@@ -28,8 +28,8 @@ def backward_once(
     roots, seeds = list(losses.values()), [seed_for(loss, factors[task]) for task, loss in losses.items()]
     for (task, edge), seed in zip(edges.items(), seeds, strict=True):
         if edge[0] not in carrier.routes.owners:
-            raise no_path(task)
-        if carrier.routes.owners[edge[0]] is SHARED:  # Another loss is made from this one.
+            check_unlabelled(task, losses[task])
+        elif carrier.routes.owners[edge[0]] is SHARED:  # Another loss is made from this one.
             carrier.ledger.note(edge, seed)
             carrier.deliver(edge, task, seed)
 
@@ -58,7 +58,7 @@ def seed_for(loss: Tensor, factor: float) -> Tensor:
     return seed.view_as(loss) if loss.dim() else seed
 
 
-def check_reached(tasks: Iterable[Name], tally: Tally) -> None:
-    for task in tasks:
+def check_reached(losses: Mapping[Name, Tensor], tally: Tally) -> None:
+    for task, loss in losses.items():
         if task not in tally.reached:
-            raise no_path(task)
+            check_unlabelled(task, loss)

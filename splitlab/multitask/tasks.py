@@ -49,16 +49,17 @@ def checked_loss(name: Name, loss: Any) -> Tensor | None:
         raise ValueError(f"the loss of task {name!r} has shape {tuple(loss.shape)}. Make it a scalar, as with .mean().")
     if loss.requires_grad:
         return loss
-    if loss.item() != 0:
-        raise no_path(name)
+    check_unlabelled(name, loss)
     return None
 
 
-def no_path(name: Name) -> ValueError:
-    return ValueError(
-        f"the loss of task {name!r} has no path to `shared`. Look for a detach(), .item() or no_grad between them, or "
-        "choose a `shared` that every task uses. For a task with no labels in this batch, pass None."
-    )
+def check_unlabelled(name: Name, loss: Tensor) -> None:
+    """``loss`` has no path to ``shared``, which is right only for a zero, such as ``0 * head.weight.sum()``."""
+    if loss.item() != 0:
+        raise ValueError(
+            f"the loss of task {name!r} has no path to `shared`. Look for a detach(), .item() or no_grad between them, "
+            "or choose a `shared` that every task uses. For a task with no labels in this batch, pass None."
+        )
 
 
 def tensors_of(shared: Any) -> list[Tensor]:

@@ -23,7 +23,7 @@ class Window:
 
     def __init__(self) -> None:
         self.losses: dict[int, tuple[float, int]] = {}  # By the task's position: their sum and their count.
-        self.grads: dict[int, Tensor] = {}  # By parameter: a row for each task.
+        self.grads: dict[int, Tensor] = {}  # By position in `shared`, frozen or not: a row for each task.
 
     def add(
         self, losses: Mapping[Name, float], factors: Mapping[Name, float], tally: Tally, shared: list[Tensor]
@@ -33,17 +33,18 @@ class Window:
         for task, loss in losses.items():
             total, count = self.losses.get(positions[task], (0.0, 0))
             self.losses[positions[task]] = total + loss, count + 1
-        for index, parameter in enumerate(shared):
+        trainable = [(index, parameter) for index, parameter in enumerate(shared) if parameter.requires_grad]
+        for number, (index, parameter) in enumerate(trainable):
             if index not in self.grads:
                 dtype = torch.promote_types(parameter.dtype, torch.float32)
                 self.grads[index] = parameter.new_zeros(len(factors), *parameter.shape, dtype=dtype)
             rows = self.grads[index] = self.grads[index].to(parameter.device)
-            for task, share in tally.grads.pop(index, {}).items():
+            for task, share in tally.grads.pop(number, {}).items():
                 rows[positions[task]].add_(dense(share), alpha=1 / factors[task])
 
     def close(self, tasks: list[Name], group: Any) -> tuple[dict[Name, float], dict[Name, float]]:
         """Each task's mean loss, and the norm of its gradient: summed over passes, and averaged over ``group``."""
-        as_tensor = partial(torch.tensor, dtype=torch.float64, device=self.grads[0].device)
+        as_tensor = partial(torch.tensor, dtype=torch.float64, device=next(iter(self.grads.values())).device)
         sums = [self.losses.get(position, (0.0, 0)) for position in range(len(tasks))]
         if group is not None:
             _latest.clear()
@@ -61,10 +62,11 @@ class Window:
 
     @classmethod
     def restored(cls, state: dict[str, Any], shared: list[Tensor]) -> "Window":
-        theirs, ours = [tuple(rows.shape[1:]) for rows in state["grads"].values()], [tuple(p.shape) for p in shared]
-        if theirs != ours:
+        theirs = {index: tuple(rows.shape[1:]) for index, rows in state["grads"].items()}
+        ours = [tuple(parameter.shape) for parameter in shared]
+        if not theirs.items() <= set(enumerate(ours)):
             raise ValueError(
-                f"this state holds gradients of shapes {theirs}, and `shared` has {ours}. Use the same one."
+                f"this state holds gradients of shapes {[*theirs.values()]}, and `shared` has {ours}. Use the same one."
             )
         window = cls()
         window.losses, window.grads = copy.deepcopy((state["losses"], state["grads"]))

@@ -1,11 +1,13 @@
 """Norms, model gradients and weights against plain PyTorch, the paper's recipe and TorchJD."""
 
+import copy
 import random
 
 import pytest
 import torch
 from pytest import approx
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import splitlab as sl
 from tests.architectures import bert
@@ -247,3 +249,51 @@ def test_a_vector_of_losses_is_passed_as_a_list():
     gradnorm.backward(list(losses))
     assert gradnorm.history[0].norms == pytest.approx([grad.norm().item() for grad in expected])
     torch.testing.assert_close(layer.weight.grad, sum(expected))
+
+
+def test_a_compiled_trunk_meets_a_smaller_last_batch():
+    trunk = nn.Sequential(nn.Linear(4, 4), nn.GELU(), nn.Linear(4, 4))
+    reference, compiled = copy.deepcopy(trunk), torch.compile(trunk, backend="aot_eager")
+    gradnorm = sl.GradNorm(trunk, lr=0)
+    for x in torch.randn(8, 4).split(5):
+        h = compiled(x)
+        gradnorm.backward([h.square().sum(), h.exp().sum()])
+        h = reference(x)
+        losses = [h.square().sum(), h.exp().sum()]
+        assert gradnorm.history[-1].norms == approx(plain_norms(losses, [*reference.parameters()]), rel=1e-5)
+        sum(losses).backward()
+    assert_same_grads(trunk, reference, tol=1e-5)
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_a_zero_that_never_met_the_trunk_is_a_task_with_no_labels(route):
+    trunk, idle, x = nn.Linear(4, 4), nn.Linear(4, 1), torch.randn(3, 4)
+    heads = [torch.sum, lambda h: 0 * idle.weight.sum(), lambda h: torch.tensor(0.0, requires_grad=True)]
+    losses = [head(trunk(x)) for head in heads]
+    [expected] = plain_norms(losses[:1], [*trunk.parameters()])
+    assert sl.task_grad_norms(losses, trunk) == [approx(expected), None, None]
+    gradnorm = sl.GradNorm(trunk, alpha=0)
+    gradnorm.backward(losses) if route == "backward" else gradnorm.backward_heads(trunk(x), heads)
+    assert gradnorm.weights == [1, 1, 1] and gradnorm.history[0].norms[0] == approx(expected)
+    assert torch.equal(idle.weight.grad, torch.zeros(1, 4))
+
+
+def test_a_layer_thaws_between_two_micro_batches():
+    trunk, x = nn.Sequential(nn.Linear(4, 5), nn.Linear(5, 2)), torch.randn(3, 4)
+    reference, gradnorm = copy.deepcopy(trunk), sl.GradNorm(trunk)
+    for thawed in (False, True):
+        trunk[0].requires_grad_(thawed), reference[0].requires_grad_(thawed)
+        gradnorm.load_state_dict(gradnorm.state_dict())
+        gradnorm.backward([trunk(x).square().sum(), trunk(x).exp().sum()], update=thawed)
+        reference(x).square().sum().backward()
+    expected = torch.cat([weight.grad.flatten() for weight in reference.parameters()]).norm()
+    assert gradnorm.history[0].norms[0] == approx(float(expected), rel=1e-5)
+
+
+def test_measuring_through_a_reentrant_checkpoint_leaves_nothing_at_a_cut():
+    layer, cut = nn.Linear(4, 4), sl.cut(torch.randn(3, 4, requires_grad=True))
+    loss = checkpoint(layer, cut.value, use_reentrant=True).sum()
+    sl.task_grad_norms([loss], layer)
+    assert cut.grad is None
+    loss.backward()
+    torch.testing.assert_close(cut.grad, layer.weight.sum(0).expand(3, 4))

@@ -1,5 +1,6 @@
 """Run one node's backward on a gradient of our own, without the engine: no hook fires and nothing is freed."""
 
+import copy
 import operator
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
@@ -42,9 +43,10 @@ def _call(node: Any, wanted: Collection[int]) -> Callable[..., Any]:
     if name in _MARKERS and len(node._input_metadata) == len(node.next_functions):
         return lambda *grads: grads
     if isinstance(node, BackwardCFunction):
-        return lambda *grads: _in_a_retaining_pass(torch.autograd.grad, lambda: _call_function(node, grads))
+        retain = not _overwrites(node)
+        return lambda *grads: _in_a_pass(torch.autograd.grad, lambda: _call_function(node, grads), retain)
     if hides_slots(node):
-        return lambda *grads: _in_a_retaining_pass(lambda root, _, **kw: root.backward(**kw), lambda: node(*grads))
+        return lambda *grads: _in_a_pass(lambda root, _, **kw: root.backward(**kw), lambda: node(*grads))
     if name != "ConvolutionBackward0":
         return node
     # Called directly, the node would compute its input's gradient too, at twice the cost.
@@ -58,18 +60,38 @@ def _call_function(node: Any, grads: Grads) -> Grads:
         torch.zeros(like.shape, dtype=like.dtype, device=like.device) if grad is None else grad.clone()
         for grad, like in zip(grads, node._input_metadata, strict=True)
     ]
-    results = node.apply(*filled)
+    results = type(node).apply(_Spare(node) if _overwrites(node) else node, *filled)
     results = results if isinstance(results, tuple | list) else (results,)
     needed = (grad for grad, need in zip(results, node.needs_input_grad, strict=False) if need)
     return tuple(None if source is None else next(needed) for source, _ in node.next_functions)
 
 
-def _in_a_retaining_pass(start: Callable[..., Any], call: Callable[[], Any]) -> Any:
+def _overwrites(node: Any) -> bool:
+    """Whether it is compiled code that reuses its activations' memory, and so won't run in a pass that retains them."""
+    function = node._forward_cls
+    return getattr(function, "compiled_bw", None) is not None and bool(function.metadata.bw_donated_idxs)
+
+
+class _Spare:
+    """Stands in for such a node, with copies for it to use up."""
+
+    def __init__(self, node: Any) -> None:
+        self._node = node
+        self.saved_tensors = tuple(t if t.requires_grad else copy.deepcopy(t.detach()) for t in node.saved_tensors)
+
+    def maybe_clear_saved_tensors(self) -> None:
+        self.saved_tensors = ()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._node, name)
+
+
+def _in_a_pass(start: Callable[..., Any], call: Callable[[], Any], retain: bool = True) -> Any:
     """Compiled code frees what it saved unless the running pass retains it, and a checkpoint unpacks once a pass."""
     results = []
     root = torch.zeros((), requires_grad=True)
     root.register_hook(lambda _: results.append(call()))
-    start(root, root, retain_graph=True)
+    start(root, root, retain_graph=retain)
     return results[0]
 
 
