@@ -10,10 +10,13 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import get_gradient_edge
 from torch.overrides import TorchFunctionMode
 
+from ..core.errors import SplitlabError
 from ..core.nest import map_tensors, named_in, tensors_in
 from ..core.streams import with_same_draws
+from ..core.walk import walk
 from .gradients import is_continuous
 
 _WIDER = {
@@ -25,14 +28,19 @@ _WIDER = {
 class Subject(contextlib.ExitStack):
     """``leaves`` are the tensors to check, by name. Every run starts from the same buffers and random state.
 
-    With ``wide=False`` the copy keeps its own types. While open, modules that ``fn`` closes over run on spare buffers.
+    With ``wide=False`` the copy keeps its own types. While open, modules that ``fn`` closes over run on spare buffers,
+    and the copy's original has the copy's parameters: a hook or a lambda in the copy may still refer to it.
     """
 
     def __init__(self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], wide: bool) -> None:
         super().__init__()
         self.wide = wide
         owner = getattr(fn, "__self__", fn)
-        self.module = _copy(owner, wide) if isinstance(owner, nn.Module) else nn.Module()
+        self._original = owner if isinstance(owner, nn.Module) else nn.Module()
+        self.module = _copy(self._original, wide)
+        self._sources: dict[Tensor, Tensor] = dict(
+            zip(self.module.parameters(), self._original.parameters(), strict=True)
+        )
         if isinstance(owner, nn.Module):
             fn = self.module if owner is fn else fn.__func__.__get__(self.module)  # type: ignore[attr-defined]
         self.fn = fn
@@ -44,7 +52,8 @@ class Subject(contextlib.ExitStack):
 
         def copy_input(tensor: Tensor) -> Tensor:
             wanted = tensor.requires_grad if marked else is_continuous(tensor) and tensor.layout == torch.strided
-            return _own(tensor, wide).requires_grad_(wanted)
+            self._sources[own := _own(tensor, wide)] = tensor
+            return own.requires_grad_(wanted)
 
         self.args, self.kwargs = map_tensors(copy_input, (args, kwargs))
         self.leaves: dict[str, Tensor] = {}
@@ -59,6 +68,11 @@ class Subject(contextlib.ExitStack):
     def __enter__(self) -> Self:
         self.callback(self._set_buffers, lambda buffer: buffer)
         self._adopt(self.module)
+        self._adopt(self._original)
+        for part, twin in zip(self._original.modules(), self.module.modules(), strict=True):
+            for name, parameter in twin.named_parameters(recurse=False, remove_duplicate=False):
+                self.callback(setattr, part, name, getattr(part, name))
+                setattr(part, name, parameter)
         if self._closure:
             self.enter_context(nn.modules.module.register_module_forward_pre_hook(self._adopt))
         return self
@@ -92,6 +106,19 @@ class Subject(contextlib.ExitStack):
                 "differentiate. Return a floating-point tensor, or a nest that holds one."
             )
         return torch.cat([flat(tensor).to("cpu", torch.float64) for tensor in self.outputs.values()])
+
+    def refuse_closures(self, outputs: Tensor) -> None:
+        """If ``fn`` uses a tensor in place of our copy of it, both derivatives are zero, and agree."""
+        nodes = set(walk([outputs.grad_fn]))
+        for name, leaf in self.leaves.items():
+            source = self._sources[leaf]
+            if get_gradient_edge(leaf).node in nodes or not source.requires_grad:
+                continue
+            if get_gradient_edge(source).node in nodes:
+                raise SplitlabError(
+                    f"the function closes over {name}, and never uses the copy that check_gradients varies. Have it "
+                    "use its argument, or read a parameter from its module. To check a module, pass the module itself."
+                )
 
     def backward(self, outputs: Tensor, weights: Tensor) -> dict[str, Tensor | None]:
         """The gradient of ``weights @ outputs`` for each leaf, as a vector; None where the graph doesn't reach it."""

@@ -88,6 +88,7 @@ def check_gradients(
 
 def _verdict(search: Search) -> GradientCheck:
     subject = search.subject
+    subject.refuse_closures(search.first_run)
     first = search.first_run.detach()
     if len(broken := (first.isnan() | first.isposinf()).nonzero()):
         where, value = _locate(subject.outputs, int(broken[0]))[0], float(first[broken[0]])

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from ..core.internals.arrivals import has_values, in_backward, on_gradient
+from ..core.internals.arrivals import has_values, in_backward, in_evaluation, on_gradient
 from ..core.internals.observing import in_transform
 from ..core.nest import named_in, tensors_in
 from ..graphs.hooks import Passing
@@ -56,6 +56,7 @@ class _Calls:
     rows: list[dict[str, Row]] = field(default_factory=list)
     arrivals: int = 0  # The watch's count at the latest call.
     with_grad: bool = False
+    recomputed: bool = False  # Whether a reentrant checkpoint has run it again.
 
 
 class Watch(Gradients):
@@ -132,10 +133,12 @@ class Watch(Gradients):
         if in_backward():
             # A reentrant checkpoint's first run had no graph: the gradient comes to the recomputed output.
             for path, tensor in outputs.items():
-                if tensor.requires_grad and calls.rows and not calls.with_grad:
-                    self._handles += on_gradient(tensor, functools.partial(self._arrive_recomputed, calls, path))
+                row = next((rows[path] for rows in calls.rows if path in rows), None)
+                if tensor.requires_grad and row and not calls.with_grad:
+                    row.handles += on_gradient(tensor, functools.partial(self._arrive_recomputed, calls, path))
+                    calls.recomputed = True
             return
-        if calls.with_grad and not torch.is_grad_enabled():
+        if (calls.with_grad and not torch.is_grad_enabled()) or (calls.recomputed and in_evaluation()):
             return  # An evaluation leaves the training step's rows as they are.
         if (calls.arrivals, calls.with_grad) != (self._arrivals, torch.is_grad_enabled()):
             for row in (row for rows in calls.rows for row in rows.values()):

@@ -243,3 +243,20 @@ def test_a_right_model_takes_the_same_few_runs_however_many_tensors_it_has():
     model.register_forward_hook(lambda *_: runs.append(1))
     assert sl.check_gradients(model, torch.ones(3))
     assert len(runs) == 5
+
+
+@pytest.mark.parametrize("factor", [2, 1])
+def test_an_adapter_whose_hook_refers_to_its_module_is_checked(factor):
+    layer, double = nn.Linear(3, 3), function(lambda x: 2 * x, lambda x, grad: factor * grad)
+    layer.adapter, layer.norm = nn.Parameter(torch.randn(3, 3)), nn.BatchNorm1d(3)
+    layer.register_forward_hook(lambda _, args, output: layer.norm(output + args[0] @ double(layer.adapter)))
+    before, parameters = copy.deepcopy(layer), list(layer.parameters())
+    assert sl.check_gradients(layer, torch.randn(5, 3)).name == (None if factor == 2 else "adapter")
+    assert_same_state(layer, before)
+    assert all(now is then for now, then in zip(layer.parameters(), parameters, strict=True))
+
+
+def test_a_function_that_closes_over_its_input_is_refused():
+    layer = nn.Linear(3, 2)
+    with pytest.raises(sl.SplitlabError, match="closes over weight"):
+        sl.check_gradients(lambda weight: layer(torch.ones(3)), layer.weight)

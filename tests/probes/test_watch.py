@@ -290,3 +290,15 @@ def test_a_float8_gradient():
     with sl.watch(h=h) as seen:
         h.float().sum().backward()
     assert seen.stats["h"].norm == 2
+
+
+def test_a_loop_with_a_reentrant_checkpoint_keeps_only_its_latest_step():
+    model = nn.Sequential(nn.Linear(3, 3), nn.Tanh())
+    with sl.watch(model) as seen:
+        for _ in range(3):
+            x = torch.randn(2, 3, requires_grad=True)
+            checkpoint(model, x, use_reentrant=True).square().sum().backward()
+            with torch.no_grad():
+                model(x)
+        assert len(seen._handles) == 3 and not seen.never_arrived
+    torch.testing.assert_close([seen["0"], seen["1"]], by_hand(model, x))

@@ -17,6 +17,11 @@ def in_backward() -> bool:
     return running_pass() != -1
 
 
+def in_evaluation() -> bool:
+    """Whether gradients are off by ``no_grad`` or the like, and not for a Function's forward, as a checkpoint's is."""
+    return not torch.is_grad_enabled() and (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
 def is_batched(grad: Tensor) -> bool:
     """Whether it stands for many gradients at once, as under ``vmap`` or ``jacobian(vectorize=True)``."""
     functorch = torch._C._functorch
