@@ -133,9 +133,9 @@ class Watch(Gradients):
         if in_backward():
             # A reentrant checkpoint's first run had no graph: the gradient comes to the recomputed output.
             for path, tensor in outputs.items():
-                row = next((rows[path] for rows in calls.rows if path in rows), None)
-                if tensor.requires_grad and row and not calls.with_grad:
-                    row.handles += on_gradient(tensor, functools.partial(self._arrive_recomputed, calls, path))
+                first = next((rows[path] for rows in calls.rows if path in rows), None)
+                if tensor.requires_grad and first and not calls.with_grad:
+                    first.handles += on_gradient(tensor, functools.partial(self._arrive_recomputed, calls, path))
                     calls.recomputed = True
             return
         if (calls.with_grad and not torch.is_grad_enabled()) or (calls.recomputed and in_evaluation()):

@@ -9,9 +9,11 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import Node, get_gradient_edge
+from torch.utils.weak import WeakIdKeyDictionary
 
 from ..core.boundary import grad_sources
 from ..core.errors import SplitlabError
+from ..core.internals.compiling import around_every_module, overwrites, repeatable_backward
 from ..core.internals.precision import bytes_of, dtypes_of, uses_batch_statistics
 from ..core.internals.tensors import version_of
 from ..core.text import listing
@@ -35,11 +37,13 @@ class BackEnd(contextlib.ExitStack):
         self._weights: dict[Tensor, str] = {}  # Those that were trainable.
         self._sizes: list[tuple[int, int]] = []  # For each outermost module: its trainable entries, and the others.
         self._buffers: list[tuple[str, Tensor, int]] = []
+        self._constants = WeakIdKeyDictionary()  # Modules' outputs that needed no gradient.
 
     def __enter__(self) -> Self:
         if isinstance(owner := getattr(self.fn, "__self__", None), nn.Module):
             self._adopt(owner)
-        self.enter_context(nn.modules.module.register_module_forward_pre_hook(self._before_call))
+        self.enter_context(around_every_module(self._before_call, self._after_call))
+        self.enter_context(repeatable_backward())  # The search for a float16 scale repeats it.
         return self
 
     def _before_call(self, module: nn.Module, _args: Any) -> None:
@@ -53,6 +57,11 @@ class BackEnd(contextlib.ExitStack):
                 f"{self._modules[module]} is a {type(module).__name__} that normalizes with the batch's statistics, "
                 f"so each row's loss depends on the other rows. {cure}; {WHOLE_BATCH}"
             )
+
+    def _after_call(self, _module: nn.Module, _args: Any, output: Any) -> None:
+        """For its checkpoints' sake, a hook may next turn such an output into a leaf, as transformers' hooks do."""
+        if not torch.compiler.is_compiling() and isinstance(output, Tensor) and not output.requires_grad:
+            self._constants[output] = None
 
     def _adopt(self, module: nn.Module) -> None:
         root = type(module).__name__
@@ -105,8 +114,15 @@ class BackEnd(contextlib.ExitStack):
         self.dtypes |= dtypes_of(nodes)
         self.graph_bytes = self.graph_bytes or bytes_of(nodes)
         self.opaque |= any(isinstance(node, BackwardCFunction) and node not in entries for node in nodes)
+        if self.opaque and torch.is_autocast_enabled(kind := losses.device.type):
+            self.dtypes.add(torch.get_autocast_dtype(kind))  # A Function shows only the types of its results.
+        if torch.float16 in self.dtypes and any(map(overwrites, nodes)):
+            raise SplitlabError(
+                "fn runs code that was compiled earlier to allow one backward only, and finding a float16 scale takes "
+                "several. Set torch._functorch.config.donated_buffer = False before its first call, or use bfloat16."
+            )
         for leaf in _leaves(nodes):
-            if leaf not in self._weights:
+            if leaf not in self._weights and leaf not in self._constants:
                 raise SplitlabError(
                     f"fn depends on a {type(leaf).__name__} of shape {tuple(leaf.shape)} that needs a gradient and "
                     "would get none: it is no argument of frozen_loss, and no weight of a module that fn calls. To "

@@ -55,7 +55,7 @@ def frozen_loss(
         losses = torch.cat(parts)
         if check and rows:
             check_rows(back_end, args, losses, gradients, {len(parts[0]), len(parts[-1])})
-    if not sources:
+    if not sources or not (gradients.grads or losses.any()):  # Constant zeros are a batch with no labels.
         return losses
     if not gradients.grads:
         raise SplitlabError(

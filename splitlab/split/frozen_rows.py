@@ -36,7 +36,8 @@ def count_rows(args: tuple[Any, ...]) -> int:
             if tensor.shape[:1] != (rows,) and (tensor.dim() or tensor.requires_grad):
                 raise ValueError(
                     f"{name} has a tensor of shape {tuple(tensor.shape)}, but z has {rows} rows. The batch must be "
-                    "the first dimension. For a tensor t that all rows share, pass t.expand(len(z), *t.shape)."
+                    "the first dimension. For a tensor t that all rows share, pass t.expand(len(z), *t.shape). For a "
+                    "list with an item for each row, pass torch.arange(len(z)) and look the items up inside fn."
                 )
     return rows
 

@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
@@ -435,3 +436,48 @@ def test_an_ordinary_back_end_runs_backward_once_a_row():
     with Counting():
         sl.frozen_loss(lambda z: back(z).sum(1), z, chunks=8)
     assert sizes == [1] * 8
+
+
+def test_a_batch_with_no_labels_gives_constant_zeros():
+    back, z = mlp(), rows()
+
+    def fn(z, y):
+        losses, known = z.new_zeros(len(z)), y >= 0
+        if known.any():
+            losses[known] = F.cross_entropy(back(z[known]), y[known], reduction="none")
+        return losses
+
+    assert_like_plain(fn, z, torch.tensor([-1, -1, 2, 0, -1, 1, -1, -1]))
+    assert torch.equal(sl.frozen_loss(fn, z, torch.full((8,), -1)), torch.zeros(8))
+
+
+def test_a_hook_may_make_the_embeddings_a_leaf_as_transformers_does_for_checkpoints():
+    back, table = mlp(), nn.Embedding(5, 6)
+    table.register_forward_hook(lambda _module, _args, output: output.requires_grad_())
+    assert_like_plain(lambda z, ids: back(z + table(ids)).sum(1), rows(), torch.randint(5, (8,)))
+
+
+@pytest.mark.parametrize("compiled", [True, False], ids=["compiled", "reentrant checkpoint"])
+def test_float16_that_one_node_hides_is_scaled_and_compiled_once(compiled):
+    back, z = mlp()[1:].requires_grad_(False), rows()
+    counter = CompileCounterWithBackend("aot_eager")
+
+    def quiet(z):
+        return 1e-8 * back(z).float().square().sum(1)
+
+    fn = torch.compile(quiet, backend=counter) if compiled else lambda z: checkpoint(quiet, z, use_reentrant=True)
+    [expected], counts = torch.autograd.grad(2**24 * quiet(z).sum(), z), []
+    for _ in range(2):
+        with torch.autocast("cpu", torch.float16):
+            losses = sl.frozen_loss(fn, z, chunks=2)
+        counts.append(counter.frame_count)
+        assert (torch.autograd.grad(2**24 * losses.sum(), z)[0] - expected).norm() < 0.01 * expected.norm()
+    assert counts[0] == counts[1]
+
+
+def test_float16_code_that_overwrites_its_activations_is_refused():
+    fn = torch.compile(lambda z: z.sin().mm(z.new_ones(6, 6)).sin().sum(1), backend="aot_eager", dynamic=True)
+    z = rows().half()
+    fn(z * 1).sum().backward()
+    with pytest.raises(sl.SplitlabError, match="one backward only"):
+        sl.frozen_loss(fn, z, chunks=2)

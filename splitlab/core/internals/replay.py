@@ -12,6 +12,7 @@ from torch.autograd.graph import Node
 from torch.utils.checkpoint import CheckpointFunction
 from torch.utils.hooks import RemovableHandle
 
+from .compiling import overwrites
 from .saved import checkpoint_inputs, hides_slots, is_packed, saved_slots
 
 Grads = Sequence[Tensor | None]
@@ -43,7 +44,7 @@ def _call(node: Any, wanted: Collection[int]) -> Callable[..., Any]:
     if name in _MARKERS and len(node._input_metadata) == len(node.next_functions):
         return lambda *grads: grads
     if isinstance(node, BackwardCFunction):
-        retain = not _overwrites(node)
+        retain = not overwrites(node)
         return lambda *grads: _in_a_pass(torch.autograd.grad, lambda: _call_function(node, grads), retain)
     if hides_slots(node):
         return lambda *grads: _in_a_pass(lambda root, _, **kw: root.backward(**kw), lambda: node(*grads))
@@ -60,20 +61,14 @@ def _call_function(node: Any, grads: Grads) -> Grads:
         torch.zeros(like.shape, dtype=like.dtype, device=like.device) if grad is None else grad.clone()
         for grad, like in zip(grads, node._input_metadata, strict=True)
     ]
-    results = type(node).apply(_Spare(node) if _overwrites(node) else node, *filled)
+    results = type(node).apply(_Spare(node) if overwrites(node) else node, *filled)
     results = results if isinstance(results, tuple | list) else (results,)
     needed = (grad for grad, need in zip(results, node.needs_input_grad, strict=False) if need)
     return tuple(None if source is None else next(needed) for source, _ in node.next_functions)
 
 
-def _overwrites(node: Any) -> bool:
-    """Whether it is compiled code that reuses its activations' memory, and so won't run in a pass that retains them."""
-    function = node._forward_cls
-    return getattr(function, "compiled_bw", None) is not None and bool(function.metadata.bw_donated_idxs)
-
-
 class _Spare:
-    """Stands in for such a node, with copies for it to use up."""
+    """Stands in for a node that overwrites its activations, with copies for it to use up."""
 
     def __init__(self, node: Any) -> None:
         self._node = node
