@@ -196,7 +196,8 @@ class Ledger:
     def take_back(self) -> bool:
         """Move the gradients of the workers' parameters from here to them, and say whether there were any."""
         self.lent = False
-        self._trainable.update(n for names in self.copies.values() for n in names if self.tensors[n].requires_grad)
+        tied = {name: self.tensors[name] for names in self.copies.values() for name in names}
+        self._trainable.update(name for name, t in tied.items() if t.requires_grad or t.grad is not None)
         found: dict[Handle, dict[str, Tensor]] = defaultdict(dict)
         for name, tensor in self.shared.items():
             if name in self.parameters and tensor.grad is not None and isinstance(self.holders[name][0], RemoteHandle):
