@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import gc
 import io
 import subprocess
 import sys
@@ -158,12 +157,10 @@ def sizes():
             model[len(model) // 2].register_forward_hook(lambda module, inputs, output: output.detach())
         return diagnosed(loop(model, x, 5), findings=cut)
 
-    gc.freeze()  # Or one full collection of the imported modules, at about 0.2 s, lands on either size by chance.
     growth("Steps", lambda count: diagnosed(loop(mlp(), x, count)), 200, rounds=3)
     growth("Parameter tensors", stack, 200, rounds=3)
     growth("Parameter tensors, half of them cut off", lambda count: stack(count, cut=True), 200, rounds=3)
     growth("Graph depth", lambda count: diagnosed(loop(Recurrent(), torch.randn(4, count, 8), 3)), 100, rounds=3)
-    gc.unfreeze()
 
 
 def main():

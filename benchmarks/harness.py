@@ -1,5 +1,6 @@
 """Interleaved timing, and the table that every benchmark prints."""
 
+import gc
 import statistics
 import time
 
@@ -46,5 +47,9 @@ def row(case, ours, beside, theirs, at_most=None, unit="s"):
 
 def growth(case, make, size, rounds=5):
     """One line for a job at ten times `size`, beside ten times its cost at `size`. `make(size)` returns the call."""
-    found = race({"small": make(size), "large": make(10 * size)}, rounds)
+    contenders = {"small": make(size), "large": make(10 * size)}
+    gc.collect()
+    gc.freeze()  # Or a full collection, which takes 0.2 s for the imported modules alone, lands on the larger size.
+    found = race(contenders, rounds)
+    gc.unfreeze()
     row(f"{case}: {10 * size:,}", found["large"], f"ten times {size:,}", 10 * found["small"], at_most=1.25)
