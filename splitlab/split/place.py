@@ -207,9 +207,9 @@ class OnWorker(torch.autograd.Function):
         retain, weights = backward_keeps_graph(), backward_will_run(call.weights)
         sent = [grad if grad is None else Lossy(grad, placement.compress) for grad in grads]
         with placement.guard(), placement.computing():
-            placement.take_back()
             if weights:
                 call.placed._scaling.factor()
+            placement.take_back()
             request = "backward", call.key, sent, retain, "now" if weights else "never"
             found = call.handle.post(request, computes=True).result()
             placement.has_grads |= weights

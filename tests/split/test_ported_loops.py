@@ -351,3 +351,27 @@ def test_an_optimizer_may_change_its_own_rate_unless_a_scheduler_does_too(worker
     with split, pytest.raises(sl.SplitlabError, match="changes its own 'lr'"):
         for _ in range(3):
             split.step(*batch())
+
+
+def test_a_scaler_takes_a_penalty_and_an_evaluation_between_steps(worker):
+    def loop(trainer):
+        train = trainer(model := mlp(), scaler=(scaler := torch.amp.GradScaler("cpu")))
+        for x, y in (batch(), batch()):
+            scaler.scale(sum(p.square().sum() for p in model.parameters())).backward()
+            train(x)
+            train.step(x, y)
+        return (model,)
+
+    ours = outcome(loop, lambda model, **options: split_of(model, "cpu", worker, **options))
+    torch.testing.assert_close(ours, outcome(loop, Ordinary), rtol=0, atol=1e-6)
+
+
+@pytest.mark.parametrize("kind", [functools.partial(sl.Split, at="1"), sl.Relay], ids=["Split", "Relay"])
+def test_a_scale_too_large_for_a_float16_loss_skips_the_step(worker, kind):
+    model, scaler = mlp(), torch.amp.GradScaler("cpu")
+    untouched = copy.deepcopy(model)
+    options = {"loss": lambda out, _: out.mean().half(), "optimizer": sgd, "scaler": scaler}
+    with kind(model, devices=["cpu", worker], **options) as train:
+        train.step(*batch())
+    assert scaler.get_scale() == 2.0**15
+    assert_same_state(model, untouched)

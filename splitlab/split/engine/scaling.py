@@ -44,6 +44,7 @@ class Scaling:
             weight.grad = torch.tensor(0.0 if self._finite else math.inf)
             self._stand_in = torch.optim.SGD([weight], lr=0)  # Kept, since the scaler knows it by its id.
             self.scaler.step(self._stand_in)
+            self._finite = None
 
     def after_update(self) -> None:
         if self.scaler:

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...core.autocast import without_autocast
 from ...core.collector import collector_paused
 from ...core.errors import SplitlabError
 from ...core.internals.modules import gradient_hooks
@@ -20,7 +19,7 @@ from ...core.walk import walk
 from ...link.pickling import unpack
 from ..engine.attributes import AttributeWatch, HookWatch
 from ..engine.hosted import HostedStage
-from ..engine.losses import Grads
+from ..engine.losses import Grads, backpropagate
 from ..engine.stage import Stage
 from .changes import Copies, fresh_copy
 from .outline import carried, first_difference
@@ -152,8 +151,8 @@ class Twin(Side, HostedStage):
         buffers: Copies[str] = Copies()
         buffers.refresh({} if reusable else self.buffers)
         hooks = self._watch_hooks(reusable)
-        with without_autocast(), Interrupts(allowed=True):
-            loss.backward(torch.full_like(loss, scale), retain_graph=reusable)
+        with Interrupts(allowed=True):
+            backpropagate(loss, scale, retain_graph=reusable)
         if hooks:
             hooks.check()
             self.changes += self.attributes.changes()
