@@ -23,6 +23,13 @@ SEEDERS: dict[str, Any] = {
     "random": random.seed,
     "numpy": np.random.seed,
 }
+GENERATORS: dict[type, tuple[Any, Any]] = {
+    random.Random: (random.Random.getstate, random.Random.setstate),
+    torch.Generator: (torch.Generator.get_state, torch.Generator.set_state),
+    np.random.RandomState: (np.random.RandomState.get_state, np.random.RandomState.set_state),
+    np.random.Generator: (lambda g: g.bit_generator.state, lambda g, state: setattr(g.bit_generator, "state", state)),
+}
+"""How to get and to set the state of each kind of generator that a model may hold."""
 _PYTHON, _NUMPY = random.getstate.__self__, np.random.get_state.__self__  # type: ignore[attr-defined]
 
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from ..core.devices import device_of
 from ..core.errors import SplitlabError
 from ..core.internals.anatomy import birth, next_birth
 from ..core.nest import tensors_in
@@ -104,10 +105,9 @@ class LossSite:
     def _device(self, function: Loss, y: Any) -> torch.device:
         """That of the last stage, unless the function holds tensors, such as class weights, somewhere else."""
         last = self.placement.places[-1]
-        targets = [tensor.device for tensor in tensors_in(y)]
         if not isinstance(last, torch.device):
-            return targets[0] if targets else torch.device("cpu")
-        if last.type == "cpu" and all(device == last for device in targets):
+            return device_of(y)
+        if last.type == "cpu" and all(tensor.device == last for tensor in tensors_in(y)):
             return last
         packed = self._pack(function)
         held = [part.device for part in packed.outside if isinstance(part, Tensor) and part.dim()] if packed else []

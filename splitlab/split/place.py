@@ -12,9 +12,10 @@ import torch
 from torch import Tensor, nn
 
 from ..core.boundary import grad_sources
+from ..core.devices import device_of
 from ..core.errors import SplitlabError
 from ..core.internals.modules import asking_method, backward_keeps_graph, backward_will_run
-from ..core.nest import map_tensors, tensors_in
+from ..core.nest import map_tensors
 from ..link.client import Worker
 from ..link.codecs import Lossy, check_codec
 from .engine.handles import RemoteHandle
@@ -103,7 +104,7 @@ class Placed(Owner, nn.Module):
                 squeeze = functools.partial(_squeeze, codec=placement.compress)
                 request = ("forward", key, list(map(squeeze, args)), {k: squeeze(v) for k, v in kwargs.items()})
                 output = handle.post(request, computes=True, share_streams=True).result()
-        home = next((tensor.device for tensor in tensors_in((args, kwargs))), torch.device("cpu"))
+        home = device_of((args, kwargs))
         results = grad_sources(output)
         attached = {}
         if results:

@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from ..core.boundary import continue_backward, grad_sources
 from ..core.errors import SplitlabError
 from ..core.internals.modules import gradient_hooks
-from ..core.nest import map_tensors, tensors_in
 from ..link.codecs import check_codec
 from .engine.losses import Loss
 from .engine.optimizing import MakeOptimizer, MakeScheduler
@@ -122,9 +121,7 @@ class Split(Trainer):
     def _forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         run = Pass(self._placement, self._partition, [(args, kwargs)])
         with run, self._placement.computing():
-            output = run.infer()
-        home = next((tensor.device for tensor in tensors_in((args, kwargs))), torch.device("cpu"))
-        return map_tensors(lambda tensor: tensor.to(home), output)
+            return run.infer()
 
     def __repr__(self) -> str:
         places = " | ".join(map(str, self._placement.places))

@@ -1,6 +1,5 @@
 """Python state that a forward pass changes on a worker, which the user's own modules have to follow."""
 
-import random
 import weakref
 from collections import deque
 from collections.abc import Collection
@@ -15,21 +14,13 @@ from ...core.contents import mark
 from ...core.errors import SplitlabError
 from ...core.internals.modules import BOOKKEEPING, buffer_table, module_hooks, parameter_tables
 from ...core.nest import children
+from ...core.streams import GENERATORS
 from ...link.pickling import pack
 
 Change = tuple[int, str, str, Any]
 """A module's position in ``stage.modules()``, an attribute, how it changed, and its new value or state."""
 
 _ATOMS = (type(None), bool, int, float, str, torch.dtype, torch.device)
-_GENERATORS: dict[type, tuple[Any, Any]] = {
-    torch.Generator: (torch.Generator.get_state, torch.Generator.set_state),
-    random.Random: (random.Random.getstate, random.Random.setstate),
-    np.random.RandomState: (lambda rng: rng.get_state(), lambda rng, state: rng.set_state(state)),
-    np.random.Generator: (
-        lambda rng: rng.bit_generator.state,
-        lambda rng, state: setattr(rng.bit_generator, "state", state),
-    ),
-}
 
 
 def fingerprint(value: Any, held: Collection[int] = (), into_modules: bool = False) -> Any:
@@ -107,8 +98,8 @@ class AttributeWatch:
         return found
 
     def _inside(self, index: int, key: str, value: Any) -> tuple[str, Any]:
-        if type(value) in _GENERATORS:
-            return "generator", _GENERATORS[type(value)][0](value)
+        if type(value) in GENERATORS:
+            return "generator", GENERATORS[type(value)][0](value)
         if isinstance(value, Tensor | np.ndarray):
             return "set", value
         contents = dict(children(value)) if not isinstance(value, list | deque | set | tuple) else list(value)
@@ -127,7 +118,7 @@ def follow(module: nn.Module, key: str, how: str, value: Any) -> None:
     if how == "set":
         setattr(module, key, value)
     elif how == "generator":
-        _GENERATORS[type(target := getattr(module, key))][1](target, value)
+        GENERATORS[type(target := getattr(module, key))][1](target, value)
     elif isinstance(target := getattr(module, key), list | deque | set | dict):
         target.clear()
         (target.update if isinstance(target, set | dict) else target.extend)(value)

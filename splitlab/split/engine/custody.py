@@ -72,6 +72,8 @@ class Custody(Staging):
 
     def _catch_up(self, only_grad: bool) -> None:
         """The user's code is about to use a tensor whose newest value, or part of whose gradient, a worker may have."""
+        if only_grad and not self.has_grads:
+            return
         outcome: Future[None] = Future()
 
         def lend() -> None:
@@ -82,12 +84,11 @@ class Custody(Staging):
             except BaseException as error:
                 outcome.set_exception(error)
 
-        if self.has_grads or not only_grad:
-            with Interrupts(allowed=False):
-                # That code may be under a tracer, a transform or a mode. A new thread is under none.
-                (thread := threading.Thread(target=lend)).start()
-                thread.join()
-                outcome.result()
+        with Interrupts(allowed=False):
+            # That code may be under a tracer, a transform or a mode. A new thread is under none.
+            (thread := threading.Thread(target=lend)).start()
+            thread.join()
+            outcome.result()
 
     def lend(self, snapshot: bool = True) -> None:
         """Put the current weights and all the gradients into the user's model, to be used as in one process."""
@@ -99,7 +100,9 @@ class Custody(Staging):
         """Pass on what the user has done to the model's weights and gradients."""
         if self.ledger.send_edits():
             self.sync()
-        self.has_grads |= self.ledger.take_back()
+        here = (parameter.grad is not None for parameter in self.ledger.parameters.values())
+        self.has_grads = self.has_grads or (bool(self.handles) and any(here))
+        self.ledger.take_back()
 
     def _place(self, modules: Sequence[nn.Module]) -> None:
         if any(map(nn.parameter.is_lazy, self.model.parameters())):

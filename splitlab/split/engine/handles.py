@@ -151,10 +151,13 @@ class RemoteHandle(Handle):
         earlier, self._tags = self._tags, repr(tags)
         return [("tag", tags)] if earlier != self._tags else []
 
+    def hooked(self) -> list[tuple[Tensor, Any]]:
+        """The weights that have gradient hooks, each with its hooks."""
+        return [(tensor, hooks) for tensor in self.held.values() if (hooks := gradient_hooks(tensor))]
+
     def pack(self, module: nn.Module) -> Packed:
         """The module as it stands. This happens on every pass, so a Python value that the user changes takes effect."""
-        hooked = [(tensor, hooks) for tensor in self.held.values() if (hooks := gradient_hooks(tensor))]
-        return pack((module, hooked))
+        return pack((module, self.hooked()))
 
     def is_news(self, slot: str, packed: Packed, names: dict[int, str]) -> bool:
         """Whether ``packed`` differs from what the worker has in ``slot``. It is then taken as sent."""

@@ -104,6 +104,9 @@ class Ledger:
     def owned(self, handle: Handle) -> list[str]:
         return [name for name in self.tensors if name in handle.held and self.holders[name][0] is handle]
 
+    def owned_parameters(self, handle: Handle) -> dict[str, Tensor]:
+        return {name: self.parameters[name] for name in self.owned(handle) if name in self.parameters}
+
     def mark_current(self, names: Iterable[str]) -> None:
         for name in names:
             if name in self.shared:
@@ -178,7 +181,7 @@ class Ledger:
         for handle in self.handles:
             if optimizers and handle.optimizing:
                 state = answers[handle][-1] if handle in answers else detached(handle.optimizing.state())
-                states.append(state | detached(handle.optimizing.schedule()))
+                states.append(state | detached(handle.optimizing.scheduler_state()))
         return states
 
     def lend(self, grads: bool) -> None:
@@ -186,15 +189,15 @@ class Ledger:
         if grads:
             self.sum_tied_grads()
             for remote in self._remotes():
-                call = "grads", [name for name in self.owned(remote) if name in self.parameters], True
+                call = "grads", list(self.owned_parameters(remote)), True
                 for name, grad in remote.post(call, account=SNAPSHOTS).result().items():
                     add_grad(self.parameters[name], grad)
         if not self.lent:
             self.lent = True
             self.mark_current(self.shared.keys() - self.away.keys())
 
-    def take_back(self) -> bool:
-        """Move the gradients of the workers' parameters from here to them, and say whether there were any."""
+    def take_back(self) -> None:
+        """Move the gradients of the workers' parameters from here to them."""
         self.lent = False
         tied = {name: self.tensors[name] for names in self.copies.values() for name in names}
         self._trainable.update(name for name, t in tied.items() if t.requires_grad or t.grad is not None)
@@ -204,7 +207,6 @@ class Ledger:
                 found[self.holders[name][0]][name], tensor.grad = tensor.grad, None
         for owner, grads in found.items():
             owner.order(("add_grads", grads), account=SNAPSHOTS)
-        return bool(found)
 
     def _remotes(self) -> list[RemoteHandle]:
         return [handle for handle in self.handles if isinstance(handle, RemoteHandle)]

@@ -164,7 +164,7 @@ class Optimizing:
             "state": {names[index]: state for index, state in saved["state"].items()},
         }
 
-    def schedule(self) -> dict[str, Any]:
+    def scheduler_state(self) -> dict[str, Any]:
         """The rest of the state. A function can't be stored, and the new scheduler has its own."""
         state = self.scheduler and self.scheduler.state_dict()
         return {"scheduler": state and {key: value for key, value in state.items() if not callable(value)}}

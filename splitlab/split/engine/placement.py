@@ -61,9 +61,8 @@ class Placement(Custody):
             ledger.clear_stray_grads()
             self.tell("undo", attempt)
             raise
-        for handle in self.handles:
-            if self.has_grads or handle not in self.remotes:
-                handle.order(("keep",))
+        if self.has_grads:
+            self.tell("keep")
         self.has_grads = True
 
     def zero_grad(self) -> None:

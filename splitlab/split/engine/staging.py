@@ -60,8 +60,7 @@ class Staging:
         """Each stage has an optimizer here. A worker's holds only the settings, for the schedulers and the user."""
         if self.optimizer is None:
             return
-        ledger, made = self.ledger, {}
-        owned = {h: {n: ledger.parameters[n] for n in ledger.owned(h) if n in ledger.parameters} for h in self.handles}
+        owned, made = {handle: self.ledger.owned_parameters(handle) for handle in self.handles}, {}
         for remote in self.remotes:
             trainable = {name: parameter.requires_grad for name, parameter in owned[remote].items()}
             call = ("optimize", trainable, self.optimizer, share_of(saved, list(trainable)))

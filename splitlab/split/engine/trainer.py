@@ -6,8 +6,9 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from ...core.devices import resolve_device
+from ...core.devices import device_of, resolve_device
 from ...core.errors import SplitlabError
+from ...core.nest import map_tensors
 from ...link.client import Worker
 from .losses import Loss
 from .optimizing import check_factories
@@ -35,7 +36,7 @@ def resolve_places(devices: Sequence[Any], count: int, why: str) -> list[Place]:
 
 class Trainer(Owner):
     def __init__(
-        self, placement: Placement, loss: Loss, auto_schedule: bool, scaler: torch.amp.GradScaler | None = None
+        self, placement: Placement, loss: Loss, auto_schedule: bool, scaler: torch.amp.GradScaler | None
     ) -> None:
         if not callable(loss):
             raise TypeError(f"loss is a {type(loss).__name__}. Pass a function of the model's output and y.")
@@ -63,8 +64,6 @@ class Trainer(Owner):
         """Step each optimizer and scheduler, and clear the gradients."""
         with self._placement.guard():
             self._placement.take_back()
-            here = (parameter.grad is not None for parameter in self.model.parameters())
-            self._placement.has_grads = self._placement.has_grads or (bool(self._placement.handles) and any(here))
             if not self._placement.has_grads:
                 raise SplitlabError(
                     "there are no gradients to apply. Call backward(x, y) first, or step(x, y) for both."
@@ -80,8 +79,11 @@ class Trainer(Owner):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """The model's output, with no graph. Call it as you would the model, or with one ``x`` as for :meth:`step`."""
+        if len(args) == 1 and not kwargs:
+            args, kwargs = as_call(*args)
+        home = device_of((args, kwargs))
         with self._placement.guard(), torch.no_grad():
-            return self._forward(*as_call(*args)) if len(args) == 1 and not kwargs else self._forward(args, kwargs)
+            return map_tensors(lambda tensor: tensor.to(home), self._forward(args, kwargs))
 
     def train(self, mode: bool = True) -> Self:
         self.model.train(mode)

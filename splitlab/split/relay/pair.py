@@ -7,7 +7,6 @@ from typing import Any, cast
 
 from torch import Tensor, nn
 
-from ...core.internals.modules import gradient_hooks
 from ...core.nest import distinct_tensors
 from ...link.channel import SHARED
 from ...link.client import Worker
@@ -37,7 +36,7 @@ class TwinHandle(RemoteHandle):
 
     def remember(self, module: nn.Module, call: Any, ledger: Ledger) -> None:
         """Before a pass, note all that the twin would need to repeat it."""
-        hooked = [(tensor, hooks) for tensor in self.held.values() if (hooks := gradient_hooks(tensor))]
+        hooked = self.hooked()
         code, outside = self._pickle((module, hooked))
         self._strangers.refresh({id(tensor): tensor for tensor in outside if id(tensor) not in ledger.names})
         copies = self._strangers.held

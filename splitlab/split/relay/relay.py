@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from ...core.boundary import continue_backward, grad_sources
 from ...core.errors import did_you_mean
-from ...core.nest import map_tensors, tensors_in
+from ...core.nest import tensors_in
 from ...core.text import format_bytes
 from ...link.client import Worker
 from ..engine.handles import Handle
@@ -158,9 +158,7 @@ class Relay(Trainer):
     def _forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         front, _ = self._prepare()
         with self._placement.computing():
-            output = self._run(front, ("forward", None, (args, kwargs), {}))
-        home = next((tensor.device for tensor in tensors_in((args, kwargs))), torch.device("cpu"))
-        return map_tensors(lambda tensor: tensor.to(home), output)
+            return self._run(front, ("forward", None, (args, kwargs), {}))
 
     def _prepare(self) -> tuple[Handle, TwinHandle]:
         if self._objective.loss is not self.loss:

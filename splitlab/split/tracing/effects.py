@@ -3,28 +3,20 @@
 import functools
 import operator
 import pickle
-import random
 import sys
 import types
 from collections import deque
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-import numpy as np
-import torch
 from torch import Tensor, nn
 
 from ...core.internals.calls import BOOKKEEPING, BUFFERS, PARAMETERS, global_hooks, hook_tables
 from ...core.nest import ATOMS
+from ...core.streams import GENERATORS
 
 ABSENT = object()
 _DEPTH, _WIDTH = 5, 256
-_GENERATORS: dict[type, tuple[Any, Any]] = {
-    random.Random: (random.Random.getstate, random.Random.setstate),
-    torch.Generator: (torch.Generator.get_state, torch.Generator.set_state),
-    np.random.RandomState: (np.random.RandomState.get_state, np.random.RandomState.set_state),
-    np.random.Generator: (lambda g: g.bit_generator.state, lambda g, state: setattr(g.bit_generator, "state", state)),
-}
 
 
 class _Globals(NamedTuple):
@@ -56,7 +48,7 @@ class Snapshot:
             if type(value) in ATOMS or id(value) in self._seen or isinstance(value, Tensor | nn.Module | type):
                 continue
             self._seen.add(id(value))
-            if isinstance(value, (dict, list, set, deque, types.CellType, *_GENERATORS)):
+            if isinstance(value, (dict, list, set, deque, types.CellType, *GENERATORS)):
                 self.holders[id(value)] = value
             self._visit(self._inside(value), depth - (not isinstance(value, types.CellType)))
 
@@ -137,7 +129,7 @@ def _read(holder: Any) -> Any:
         return set(holder)
     if isinstance(holder, types.CellType):
         return [] if holder == types.CellType() else [holder.cell_contents]
-    state = next(get(holder) for kind, (get, _) in _GENERATORS.items() if isinstance(holder, kind))
+    state = next(get(holder) for kind, (get, _) in GENERATORS.items() if isinstance(holder, kind))
     return pickle.dumps(state.numpy() if isinstance(state, Tensor) else state), state
 
 
@@ -155,4 +147,4 @@ def _write(holder: Any, contents: Any) -> None:
     elif isinstance(holder, types.CellType):
         holder.cell_contents = contents[-1] if contents else None
     else:
-        next(put for kind, (_, put) in _GENERATORS.items() if isinstance(holder, kind))(holder, contents[1])
+        next(put for kind, (_, put) in GENERATORS.items() if isinstance(holder, kind))(holder, contents[1])
