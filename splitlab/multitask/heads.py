@@ -47,15 +47,15 @@ def backward_by_head(features: Any, heads: Mapping[Name, Callable[[Any], Loss | 
         for index, grad in enumerate(cut.take_grads()):
             totals[index] = add(totals[index], grad)
             if grad is not None and edges[index][0] in routes.edges:
-                tracker.deliver(edges[index], task, grad)
+                tracker.deliver(edges[index], {task: grad})
 
     def note_direct_use(end: Edge, grads: Grads) -> None:
         """A head may use a shared parameter itself, as a tied output layer does."""
         if grads[0] is not None and end[0] in early:
-            tracker.deliver(end, task, grads[0])
+            tracker.deliver(end, {task: grads[0]})
         elif grads[0] is not None:
             found.keep = True  # The trunk's backward may bring this task more.
-            ends[end](task, grads[0])
+            ends[end]({task: grads[0]})
 
     with contextlib.ExitStack() as hooks:
         for end in ends:
@@ -69,7 +69,7 @@ def backward_by_head(features: Any, heads: Mapping[Name, Callable[[Any], Loss | 
 
     for edge, total in zip(edges, totals, strict=True):
         if total is not None:
-            tracker.sent.note(edge, total)
+            tracker.user_hooks.sent.note(edge, total)
     with without_autocast(), tracker.following():
         continue_backward(sources, totals)
     check_paths(found.losses, found.reached)
@@ -85,7 +85,7 @@ def _early_backwards(routes: Routes, found: Measurement) -> dict[Node, Any]:
     if hooked or routes.reentrant or any(checkpoint_holders(node) or is_users_function(node) for node in routes.owners):
         return {}
     edges = routes.edges
-    return {node: (edges[node] and backward_of(node, edges[node]), outputs_like(node)) for node in routes.owners}
+    return {node: (edges[node] and backward_of(node, edges[node], []), outputs_like(node)) for node in routes.owners}
 
 
 def _check_apart(name: Name, loss: Tensor, trunk: set[Node]) -> None:

@@ -3,6 +3,7 @@
 import functools
 import math
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -44,8 +45,8 @@ def is_wide(x: Tensor, outputs: int) -> bool:
     return rows * (inputs / 2 + outputs) < inputs * outputs and inputs * outputs >= _STRIP**2
 
 
-def as_tensor(grad: TaskGrad) -> Tensor:
-    if isinstance(grad, Product):
+def as_tensor(grad: Any) -> Tensor:
+    if type(grad) is Product:
         return grad.grad.T.mm(grad.input.x) if grad.transposed else grad.input.x.T.mm(grad.grad)
     return grad
 

@@ -35,11 +35,13 @@ class Measurement:
         """For a Tracker: where each parameter's gradient arrives, and the function to hand it to."""
         return {edge_of(parameter): partial(self._receive, index) for index, parameter in self.parameters.items()}
 
-    def _receive(self, index: int, task: Name, grad: TaskGrad) -> None:
-        self.reached[task] = math.hypot(self.reached.get(task, 0.0), 0.0 if self.keep else norm(grad))
-        if self.keep:
-            grads = self.grads[index]
-            grads[task] = add(as_tensor(grads[task]), as_tensor(grad)) if task in grads else own_copy(grad)
+    def _receive(self, index: int, parts: dict[Name, TaskGrad]) -> None:
+        for task in list(parts):
+            grad = parts.pop(task)  # Its memory then serves for the next task's copy.
+            self.reached[task] = math.hypot(self.reached.get(task, 0.0), 0.0 if self.keep else norm(grad))
+            if self.keep:
+                grads = self.grads[index]
+                grads[task] = add(as_tensor(grads[task]), as_tensor(grad)) if task in grads else own_copy(grad)
 
     def norms(self) -> dict[Name, float]:
         """Each task's unweighted norm over all the parameters."""

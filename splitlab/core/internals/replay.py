@@ -93,6 +93,11 @@ def fit(grad: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     return grad if grad.dtype == dtype else (grad if dtype.is_complex else grad.real).to(dtype)
 
 
+def is_plain_sum(node: Any) -> bool:
+    """Whether ``node`` is that of ``a + b``, which hands its gradient to both."""
+    return node.name() == "AddBackward0" and node._saved_alpha == 1
+
+
 def linear_input(node: Any) -> Tensor | None:
     """``x``, if ``node`` is a real, dense ``x @ weight`` or ``bias + x @ weight``, and the weight needs a gradient."""
     name = node.name()
