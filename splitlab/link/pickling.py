@@ -75,9 +75,9 @@ def _is_users(module: str) -> bool:
     return not {"site-packages", "dist-packages"} & set(path.parts) and not any(map(path.is_relative_to, _INSTALLED))
 
 
-def is_users_code(value: type | types.FunctionType) -> bool:
+def is_users_code(value: type | types.FunctionType | types.ModuleType) -> bool:
     """Whether ``value`` is from a notebook, a script or a file of the user's own, which a worker needn't have."""
-    home = value.__module__
+    home = value.__name__ if isinstance(value, types.ModuleType) else value.__module__
     return home == "__main__" or home not in sys.modules or _is_users(home)
 
 

@@ -17,6 +17,7 @@ submodule that only returns a result. It *enters* one that holds a cut, or that 
     verify.py               the stages must then do what the model does, or the cut is refused
     stores.py               a block that stores a value for later code is entered
     rollback.py             those extra passes leave nothing behind
+    reach.py                the Python objects that both of those look at
     partition.py            traces again in each new situation (situation.py)
     stage.py                a stage as an ``nn.Module``, with its own weights, mode and copies
     sequential.py           an ``nn.Sequential`` needs none of this: it is sliced

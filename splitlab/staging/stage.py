@@ -17,8 +17,8 @@ from ..link.pickling import pack, unpack
 from .intercept import dotted, own_tensors
 from .placeholder import Placeholder
 from .planning import StagePlan
+from .reach import DictSubset
 from .refusals import NewPathError
-from .rollback import DictSubset
 from .stage_pass import StagePass
 
 

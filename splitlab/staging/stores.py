@@ -2,37 +2,38 @@
 
 Comparing the dict before and after would miss a store of the value that is already there, and one on a branch that
 the example doesn't take. So the block's code is read for assignments, which gives the entries that it *may* set.
-Then the later stages are tried with those entries made unreadable. If they notice, the block is entered.
+Then the later stages are tried with those entries made unreadable. If they notice, the block must be entered. If their
+code only names such an entry, perhaps on a branch of its own, the block is entered provided that it can be.
 """
 
 import dis
 import functools
 import itertools
+import math
 import sys
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections import defaultdict, deque
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from types import CellType, CodeType, FrameType, FunctionType
 from typing import Any, NamedTuple, NoReturn, Self
 
-from torch import Tensor, nn
+from torch import nn
 
-from ..core.internals.calls import hook_tables, slots_of
 from ..core.internals.observing import never_compiled
 from ..core.lines import Author, Authors
 from ..core.nest import ATOMS
-from ..link.pickling import is_users_code
-from .intercept import module_of
-from .rollback import DictSubset, contents_of, values_in, write_contents
+from .reach import DictSubset, contents_of, library_of, table_of, within_reach, write_contents
+from .rollback import PythonState
 
-Ran = dict[CodeType, dict[str, Any]]
-"""The functions that a block ran, each with its globals."""
+Entries = list[tuple[Any, Any]]
+"""Containers, each with a key."""
 
 _AUTHORS = Authors()
+_LIST_EDITS = {"append", "appendleft", "extend", "insert", "pop", "popleft", "remove", "reverse", "rotate", "sort"}
 
 
 class Assignments(NamedTuple):
-    """What a function may assign to. The flags stand for targets that only the running code knows."""
+    """What some functions may assign to. The flags stand for targets that only the running code knows."""
 
     keys: frozenset[str]
     any_item: bool  # table[key] = ...
@@ -41,44 +42,101 @@ class Assignments(NamedTuple):
 
 
 @functools.lru_cache(4096)
-def assignments_in(code: CodeType) -> Assignments:
+def assignments_in(*functions: CodeType) -> Assignments:
     """Read the bytecode, since a notebook's or a generated function may have no source.
 
     >>> sorted(assignments_in(compile("self.last = table['count'] = 0", "", "exec")).keys)
     ['count', 'last']
     """
-    keys, any_item, any_cell = set(), not {"update", "clear", "setitem"}.isdisjoint(code.co_names), False
-    for before, instruction in itertools.pairwise(dis.get_instructions(code)):
-        if instruction.opname in ("STORE_ATTR", "STORE_GLOBAL"):
-            keys.add(instruction.argval)
-        elif instruction.opname == "STORE_SUBSCR" and before.opname == "LOAD_CONST" and isinstance(before.argval, str):
-            keys.add(before.argval)
-        else:
-            any_item |= instruction.opname in ("STORE_SUBSCR", "STORE_SLICE")
-            any_cell |= instruction.opname == "STORE_DEREF" and instruction.argval in code.co_freevars
-    any_attribute = not {"setattr", "vars", "__dict__"}.isdisjoint(code.co_names)
+    keys, any_item, any_attribute, any_cell = set(), False, False, False
+    for code in functions:
+        sets_item = not {"update", "clear", "setitem"}.isdisjoint(code.co_names)
+        for before, step in itertools.pairwise(dis.get_instructions(code)):
+            if step.opname in ("STORE_ATTR", "STORE_GLOBAL"):
+                keys.add(step.argval)
+            elif step.opname == "STORE_SUBSCR" and before.opname == "LOAD_CONST" and isinstance(before.argval, str):
+                keys.add(before.argval)
+            else:
+                sets_item |= step.opname in ("STORE_SUBSCR", "STORE_SLICE")
+                any_cell |= step.opname == "STORE_DEREF" and step.argval in code.co_freevars
+        any_item |= sets_item
+        any_attribute |= "setattr" in code.co_names or (
+            sets_item and not {"vars", "__dict__"}.isdisjoint(code.co_names)
+        )
     return Assignments(frozenset(keys), any_item, any_attribute, any_cell)
 
 
-@contextmanager
-def noting_functions(model: nn.Module, current: Callable[[], Ran]) -> Iterator[None]:
-    """Add each function that runs in this block to ``current()``, if it is the user's or from the model's library."""
-    libraries = {kind.__module__.partition(".")[0] for module in model.modules() for kind in type(module).__mro__}
+class ModelCode:
+    """The functions that each block of ``model`` runs, if they are the user's or from one of the model's libraries."""
 
-    @never_compiled
-    def on_call(frame: FrameType, _event: str, _value: Any) -> None:
-        if frame.f_code.co_name == "__init__":  # It fills a new object.
-            return
-        author = _AUTHORS[frame.f_code.co_filename]
-        if author is Author.USER or (author is Author.LIBRARY and module_of(frame).partition(".")[0] in libraries):
-            current()[frame.f_code] = frame.f_globals
+    def __init__(self, model: nn.Module) -> None:
+        self.libraries = {library_of(kind) for module in model.modules() for kind in type(module).__mro__}
+        self.ran: dict[str, dict[CodeType, dict[str, Any]]] = defaultdict(dict)  # Each with its globals.
 
-    debugger = sys.gettrace()
-    sys.settrace(on_call)
-    try:
-        yield
-    finally:
-        sys.settrace(debugger)
+    def includes(self, code: CodeType, variables: dict[str, Any]) -> bool:
+        author, library = _AUTHORS[code.co_filename], str(variables.get("__name__")).partition(".")[0]
+        is_models = author is Author.USER or (author is Author.LIBRARY and library in self.libraries)
+        return is_models and code.co_name != "__init__"  # That one fills a new object.
+
+    @contextmanager
+    def noting(self, running_block: Callable[[], str]) -> Iterator[None]:
+        @never_compiled
+        def on_call(frame: FrameType, _event: str, _value: Any) -> None:
+            if self.includes(frame.f_code, frame.f_globals):
+                self.ran[running_block()][frame.f_code] = frame.f_globals
+
+        debugger = sys.gettrace()
+        sys.settrace(on_call)
+        try:
+            yield
+        finally:
+            sys.settrace(debugger)
+
+    def stores(self, name: str, block: nn.Module, whole_model: PythonState) -> Entries:
+        """The entries that ``block`` may set, and those that hold an object which it may change in place."""
+        functions, keys, reached = self._within_reach(name, block)
+        users = list(filter(_is_users, functions))
+        found, new_keys = assignments_in(*functions), assignments_in(*users).keys
+        any_key = {DictSubset: found.any_attribute, CellType: found.any_cell}
+        entries: Entries = []
+        for container in reached:
+            if isinstance(container, dict | list | deque | CellType | DictSubset):
+                is_any = any_key.get(type(container), found.any_item)
+                plain = [key for key, value in contents_of(container).items() if _is_plain(value)]
+                entries += [(container, key) for key in plain if is_any or key in keys]
+            # A branch may also add an entry, to a dict or to an object's attributes.
+            if isinstance(table := table_of(container), dict) and "__builtins__" not in table:
+                entries += [(table, key) for key in new_keys - table.keys()]
+
+        edits_lists = any(_LIST_EDITS.intersection(code.co_names) for code in users)
+        for each in reached:
+            if _is_opaque(each) or (edits_lists and isinstance(each, list | deque)):
+                entries += whole_model.holders[id(each)]
+        return entries
+
+    def keys_read(self, blocks: Iterable[str]) -> set[str]:
+        """What the user's code in those blocks names without assigning to it. It may read that on any branch."""
+        functions = {code for name in blocks for code in self.ran[name] if _is_users(code)}
+        return {key for code in functions for key in _names_in(code) - assignments_in(code).keys}
+
+    def _within_reach(self, name: str, block: nn.Module) -> tuple[Collection[CodeType], set[str], list[Any]]:
+        """The functions that ``block`` may run, the keys that they assign to, and the objects that they can get at.
+
+        A function that is named counts even if it didn't run, since another branch may call it. Of a library's, only
+        the keys count: its other names would lead through the whole library.
+        """
+        functions, keys = dict(self.ran[name]), set[str]()
+        while True:
+            names = {each for code in functions for each in _names_in(code)}
+            variables = [DictSubset(table, code.co_names) for code, table in functions.items()]
+            reached = within_reach([block, *variables], math.inf, names | keys, self.libraries)
+            named = {each.__code__: each.__globals__ for each in reached if isinstance(each, FunctionType)}
+            named = {code: table for code, table in named.items() if self.includes(code, table)}
+            users = {code: table for code, table in named.items() if _is_users(code)}
+            assigned = {*assignments_in(*functions, *named).keys}
+            if users.keys() <= functions.keys() and assigned <= names | keys:
+                return functions, assigned, reached
+            functions, keys = functions | users, keys | assigned
 
 
 class Unreadable:
@@ -87,88 +145,44 @@ class Unreadable:
     def __bool__(self, *_: object) -> NoReturn:
         raise TypeError("a skipped block may have stored another value here")
 
-    __eq__ = __ne__ = __bool__
+    __eq__ = __ne__ = __iter__ = __bool__
 
-    def __add__(self, _: object) -> Self:
-        """A log may go on counting. That alone reads nothing."""
+    def __call__(self, *_: object, **__: object) -> Self:
+        """A log may go on counting and collecting. That alone reads nothing."""
         return self
 
+    def __getattr__(self, name: str) -> Self:
+        if name.startswith("_"):  # Python and its libraries probe for these.
+            raise AttributeError(name)
+        return self
 
-class Stores:
-    """The plain values that ``module`` may overwrite, if it runs the functions in ``ran``.
-
-    ``carried`` are its own attributes that cross the cut anyway.
-    """
-
-    def __init__(self, module: nn.Module, ran: Ran, carried: Iterable[str]) -> None:
-        ran, containers = _within_reach(module, ran)
-        found = [assignments_in(code) for code in ran]
-        keys = set().union(*(each.keys for each in found))
-        self.class_entries = [
-            (kind, key, vars(kind)[key])
-            for kind in filter(is_users_code, type(module).__mro__)
-            for key in keys & vars(kind).keys() - vars(module).keys()
-            if _is_plain(vars(kind)[key])
-        ]
-        self.entries: list[tuple[Any, dict[Any, Any]]] = []
-        for container in containers:
-            if isinstance(container, DictSubset):
-                any_key = any(each.any_attribute for each in found)
-            else:
-                any_key = any(each.any_cell if isinstance(container, CellType) else each.any_item for each in found)
-            exempt = ("training", *carried) if getattr(container, "table", None) is vars(module) else ()
-            plain = {key: old for key, old in contents_of(container).items() if _is_plain(old) and key not in exempt}
-            if targets := {key: old for key, old in plain.items() if any_key or key in keys}:
-                self.entries.append((container, targets))
-
-    def make_unreadable(self) -> None:
-        for container, targets in self.entries:
-            write_contents(container, contents_of(container) | dict.fromkeys(targets, Unreadable()))
-        for kind, key, _ in self.class_entries:
-            setattr(kind, key, Unreadable())
-
-    def restore(self) -> None:
-        for container, targets in self.entries:
-            write_contents(container, contents_of(container) | targets)
-        for kind, key, old in self.class_entries:
-            setattr(kind, key, old)
+    __add__ = __getitem__ = __setitem__ = __call__
 
 
-def _within_reach(module: nn.Module, ran: Ran) -> tuple[Ran, list[Any]]:
-    """The functions that ``module`` may run, and the containers that they can get at through the names in their code.
-
-    A function of the user's that is named counts even if it didn't run, since another branch may call it.
-    """
-    names = {name for code in ran for name in (*code.co_names, *code.co_consts) if isinstance(name, str)}
-    pending = [module, type(module).forward, *(hook for table in hook_tables(module) for hook in table.values())]
-    pending += [DictSubset(table, code.co_names) for code, table in ran.items()]
-    seen, containers = set(), []
-    named: Ran = {}
-    for value in pending:
-        if type(value) in ATOMS or id(value) in seen or isinstance(value, Tensor | type):
-            continue
-        seen.add(id(value))
-        if isinstance(value, FunctionType) and value.__code__ not in ran:
-            if _AUTHORS[value.__code__.co_filename] is Author.USER:
-                named[value.__code__] = value.__globals__
-        elif isinstance(value, nn.Module):
-            pending += [DictSubset(vars(value), names), *map(slots_of(value).get, names), *_on_its_class(value, names)]
-        elif isinstance(value, dict | list | deque | CellType | DictSubset):
-            containers.append(value)
-            pending += values_in(value)
-        elif inside := list(values_in(value)):
-            is_an_object = inside[0] is getattr(value, "__dict__", None)
-            pending += [DictSubset(inside[0], names), *_on_its_class(value, names)] if is_an_object else inside
-    if named:  # Their code has further names.
-        return _within_reach(module, ran | named)
-    return ran, containers
+def make_unreadable(entries: Entries, undo: ExitStack) -> None:
+    by_container = defaultdict(list)
+    for container, key in entries:
+        by_container[id(container)].append((container, key))
+    for group in by_container.values():
+        container, keys = group[0][0], [key for _, key in group]
+        undo.callback(write_contents, container, contents := contents_of(container))
+        write_contents(container, contents | dict.fromkeys(keys, Unreadable()))
 
 
-def _on_its_class(value: Any, names: set[str]) -> list[Any]:
-    """The methods and class attributes with those names, in the classes that the user wrote."""
-    kinds = filter(is_users_code, type(value).__mro__)
-    return [vars(kind)[name] for kind in kinds for name in names & vars(kind).keys()]
+def _names_in(code: CodeType) -> set[str]:
+    return {each for each in (*code.co_names, *code.co_consts) if isinstance(each, str)}
+
+
+def _is_users(code: CodeType) -> bool:
+    return _AUTHORS[code.co_filename] is Author.USER
 
 
 def _is_plain(value: Any) -> bool:
     return type(value) in ATOMS or isinstance(value, tuple)
+
+
+def _is_opaque(value: Any) -> bool:
+    """Whether any call may change ``value`` unseen, as it may a NumPy array, a set or an object with ``__slots__``."""
+    is_mutable = type(value).__hash__ in (None, object.__hash__) and value is not None
+    is_seen = hasattr(value, "__dict__") or hasattr(value, "__get__") or isinstance(value, dict | list | deque)
+    return is_mutable and not is_seen and not callable(value) and library_of(value) != "torch"

@@ -35,7 +35,7 @@ from .intercept import (
 )
 from .placeholder import metadata_operand
 from .refusals import WRITTEN_ALIAS
-from .stores import Ran, noting_functions
+from .stores import ModelCode
 
 _SEE_GRADIENTS = frozenset({"register_hook", "retain_grad", "grad", "backward"})
 
@@ -87,7 +87,7 @@ class Trace(Interceptor):
         self.assigned: dict[tuple[str, str], list[int]] = defaultdict(list)  # When each attribute was set.
         self.changed: set[tuple[str, str]] = set()  # Those of them that got another value.
         self.known: dict[int, Any] = {}  # The classes and functions that notes would refer to.
-        self.ran: dict[str, Ran] = defaultdict(dict)  # The Python functions that each module ran.
+        self.code = ModelCode(model)
         self.by_chance = False
         self._by_id: dict[int, Activation] = {}
         self._by_memory: dict[int, list[Activation]] = defaultdict(list)
@@ -101,7 +101,7 @@ class Trace(Interceptor):
             self._name(site, value)
         inputs, streams = self._encoded((args, kwargs)), python_streams()
         # A table of cuts plans no replay, so it has no use for the functions.
-        functions = noting_functions(model, lambda: self.ran[self.current.name]) if cuts else nullcontext()
+        functions = self.code.noting(lambda: self.current.name) if cuts else nullcontext()
         with eager_only(), self._noting_assignments(), functions:
             output = self.call_model(model, {name: m for name, m in self.modules.items() if name}, args, kwargs)
         self.changes_input = self._encoded((args, kwargs)) != inputs

@@ -24,10 +24,11 @@ from .encoding import encode
 from .intercept import own_tensors
 from .placeholder import Placeholder
 from .planning import CutPlan, StagePlan
+from .reach import table_of
 from .refusals import cannot_cut
 from .rollback import PythonState, Rollback, has_plain_values
 from .stage_pass import StagePass
-from .stores import Stores
+from .stores import Entries, make_unreadable
 from .trace import Trace
 
 _DRAWS = 8  # How many passes of a model that branches on chance are traced.
@@ -103,22 +104,24 @@ class DryRun:
         differences, least = [], self._draft(plan, trace)
         if verified and least == plan:
             return least
-        storing = self._storing(least, trace)
-        for also_enter in (storing, storing | hooked, storing | hooked | custom):
+        stores = self._stores(least, trace)
+        storing = set(stores) if self._are_read(stores, least) else set()
+        named = trace.code.keys_read(name for name in trace.code.ran if max(least.runs[name]) > 0)
+        perhaps = {name for name, entries in stores.items() if any(key in named for _, key in entries)}
+        for also_enter in (storing | perhaps, storing, storing | hooked, storing | hooked | custom):
             draft = self._draft(plan, trace, also_enter)
-            draft.changes_python |= bool(storing)
+            draft.changes_python |= not also_enter.isdisjoint(stores)
             if (difference := self.difference(draft)) is None:
                 return draft
             differences.append(difference)
         if storing:
-            differences[0] += f". {min(storing)!r} may store a value that is read after the cut: have it return that"
+            differences[1] += f". {min(storing)!r} may store a value that is read after the cut: have it return that"
         cuts = [cut.name for cut in plan.cuts]
         others = [name for name in nearest_first(trace.possible_cuts(), "") if name not in cuts][:_OFFERED]
         drafts = {name: self._draft(StagePlan([CutPlan(name)]), trace) for name in others}
-        working = [
-            name for name, draft in drafts.items() if not (self.difference(draft) or self._storing(draft, trace))
-        ]
-        raise cannot_cut(cuts, differences[0], offer(working))
+        exact = {name: draft for name, draft in drafts.items() if not self.difference(draft)}
+        working = [name for name, draft in exact.items() if not self._are_read(self._stores(draft, trace), draft)]
+        raise cannot_cut(cuts, differences[1], offer(working))
 
     def difference(self, plan: StagePlan) -> str | None:
         """How the stages differ from the model, if they do."""
@@ -149,28 +152,30 @@ class DryRun:
                 )
         return None
 
-    def _storing(self, plan: StagePlan, trace: Trace) -> set[str]:
-        """The blocks that ``plan`` skips, although they may store a value that a later stage reads."""
-        stores = {
-            name: Stores(self.modules[name], ran, carried=[key for owner, key in plan.assigned if owner == name])
-            for name, ran in trace.ran.items()
-            if name not in plan.entered and min(plan.runs[name]) < len(plan.cuts)
-        }
-        suspects = {name: each for name, each in stores.items() if each.entries or each.class_entries}
+    def _stores(self, plan: StagePlan, trace: Trace) -> dict[str, Entries]:
+        """The blocks that ``plan`` skips, with the entries that each may set and that don't cross anyway."""
+        carried = {(id(vars(self.modules[name])), key) for name, key in plan.assigned if name in self.modules}
+        carried |= {(id(vars(module)), "training") for module in self.modules.values()}
+        stores = {}
+        for name in trace.code.ran:
+            if name not in plan.entered and min(plan.runs[name]) < len(plan.cuts):
+                found = trace.code.stores(name, self.modules[name], self.start.python)
+                if entries := [(holder, key) for holder, key in found if (id(table_of(holder)), key) not in carried]:
+                    stores[name] = entries
+        return stores
 
+    def _are_read(self, stores: dict[str, Entries], plan: StagePlan) -> bool:
         def hide_stores(stage: int) -> None:
-            for name, each in suspects.items():
+            for name, entries in stores.items():
                 if min(plan.runs[name]) < stage:
-                    each.make_unreadable()
+                    make_unreadable(entries, undo)
 
         try:
-            is_read = bool(suspects) and not self._same_output(self._staged(plan, hide_stores))
+            with ExitStack() as undo:
+                undo.callback(self.start.restore)
+                return bool(stores) and not self._same_output(self._staged(plan, hide_stores))
         except Exception:
-            is_read = True
-        finally:
-            for each in suspects.values():
-                each.restore()
-        return set(suspects) if is_read else set()
+            return True
 
     def _same_output(self, staged: PassOutcome) -> bool:
         return staged.structure == self._whole.structure and all(map(_agree, staged.tensors, self._whole.tensors))

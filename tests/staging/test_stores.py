@@ -3,12 +3,14 @@
 import operator
 import types
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import splitlab as sl
+from tests.staging import settings
 from tests.staging.test_python import mid_expression, net, rows
 from tests.staging.zoo import assert_like_eager, chained, sent
 
@@ -21,6 +23,10 @@ class Tracker:
 
     def keep(self, value):
         self.last = value
+
+
+class Slotted:
+    __slots__ = ("last",)
 
 
 def by_key(block, value):
@@ -103,8 +109,64 @@ def by_a_method_on_a_rare_branch(block, value):
         block.tracker.keep(value)
 
 
-RARE = on_a_rare_branch, by_a_method_on_a_rare_branch
+def in_an_imported_module(block, value):
+    settings.last = value
+
+
+def in_a_module_that_it_imports(block, value):
+    import tests.staging.settings
+
+    tests.staging.settings.last = value
+
+
+def by_an_imported_function(block, value):
+    settings.keep(value)
+
+
+def in_an_array(block, value):
+    np.copyto(block.array, value)
+
+
+def in_a_set(block, value):
+    (block.flags.add if value else block.flags.discard)("positive")
+
+
+def in_a_slot(block, value):
+    block.slotted.last = value
+
+
+def in_a_new_attribute_on_a_rare_branch(block, value):
+    if not value:
+        block.new = value
+
+
+def in_a_new_item_on_a_rare_branch(block, value):
+    if not value:
+        block.notes["new"] = value
+
+
+def by_append_on_a_rare_branch(block, value):
+    if not value:
+        block.history.append(value)
+
+
+RARE = (
+    on_a_rare_branch,
+    by_a_method_on_a_rare_branch,
+    in_a_new_attribute_on_a_rare_branch,
+    in_a_new_item_on_a_rare_branch,
+    by_append_on_a_rare_branch,
+)
 STORES = {
+    in_an_imported_module: lambda block: settings.last,
+    in_a_module_that_it_imports: lambda block: settings.last,
+    by_an_imported_function: lambda block: settings.kept(),
+    in_an_array: lambda block: int(block.same_array[0]),
+    in_a_set: lambda block: len(block.flags),
+    in_a_slot: lambda block: block.slotted.last,
+    in_a_new_attribute_on_a_rare_branch: lambda block: getattr(block, "new", 1),
+    in_a_new_item_on_a_rare_branch: lambda block: block.notes.get("new", 1),
+    by_append_on_a_rare_branch: lambda block: block.history[-1],
     by_a_method_on_a_rare_branch: lambda block: block.tracker.last,
     by_key: lambda block: block.notes["last"],
     by_computed_key: lambda block: block.notes["last"],
@@ -135,6 +197,9 @@ def storing_model(store, use=lambda self, out, last: out * (1 + last), kind=int)
     block, read = Storing(4, 4), STORES[store]
     block.notes, block.history, block.tracker = {"last": 1, "pair": (1, 1)}, [1], Tracker()
     block.config, block.last = types.SimpleNamespace(last=1), 1
+    block.array = block.same_array = np.ones(1)
+    block.flags, block.slotted = {"positive"}, Slotted()
+    block.slotted.last = 1
     model = net(lambda self, x: use(self, self.c(self.b(self.a(x))), read(self.a)), a=block)
     model.gate = nn.Parameter(torch.zeros(()))
     return model
@@ -159,6 +224,20 @@ def test_each_of_several_outstanding_passes_reads_its_own_value(store, kind):
     batches = [rows().abs(), -rows().abs(), rows().abs(), -rows().abs()]
     model(batches[0])
     front, back = sl.stages(model, "b", batches[0])
+    outputs = [back(crossing) for crossing in [front(x) for x in batches]]
+    assert all(torch.equal(out, model(x)) for out, x in zip(outputs, batches, strict=True))
+
+
+@pytest.mark.parametrize("store", [by_key, in_a_namespace, in_a_global, on_the_class])
+def test_a_read_on_a_branch_that_the_example_does_not_take(store):
+    def forward(self, x):
+        out = self.c(self.b(self.a(x)))
+        if x[0, 0] < 0:
+            return out * (self.a.notes["last"] + self.a.config.last + LAST + self.a.shared)
+        return out
+
+    model, batches = net(forward, a=storing_model(store).a), [-rows().abs(), rows().abs()]
+    front, back = sl.stages(model, "b", batches[1])
     outputs = [back(crossing) for crossing in [front(x) for x in batches]]
     assert all(torch.equal(out, model(x)) for out, x in zip(outputs, batches, strict=True))
 
