@@ -14,6 +14,7 @@ from collections.abc import Iterable, Iterator, MutableMapping, Set
 from types import CellType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -23,6 +24,7 @@ from ..core.streams import GENERATORS
 from ..link.pickling import is_users_code
 
 _WIDTH = 256  # What a longer container holds is taken for data.
+_ARRAY_BYTES = 1 << 20  # So is a larger array.
 _NAMESPACES = SimpleNamespace, argparse.Namespace, threading.local
 _MISSING = object()
 
@@ -54,7 +56,10 @@ class DictSubset(MutableMapping[str, Any]):
         return sum(1 for _ in self)
 
 
-CONTAINERS = dict, list, set, deque, CellType, DictSubset, *GENERATORS
+def is_container(value: Any) -> bool:
+    if type(value) is np.ndarray:
+        return value.nbytes <= _ARRAY_BYTES and not value.dtype.hasobject
+    return isinstance(value, (dict, list, set, deque, CellType, DictSubset, *GENERATORS))
 
 
 def within_reach(
@@ -143,6 +148,8 @@ def contents_of(container: Any) -> dict[Any, Any]:
         return dict(enumerate(container))
     if isinstance(container, CellType):
         return {} if container == CellType() else {0: container.cell_contents}
+    if isinstance(container, np.ndarray):
+        return {0: container.tobytes()}
     state = next(get(container) for kind, (get, _) in GENERATORS.items() if isinstance(container, kind))
     return {0: pickle.dumps(state.numpy() if isinstance(state, Tensor) else state)}
 
@@ -159,6 +166,8 @@ def write_contents(container: Any, contents: dict[Any, Any]) -> None:
         (container.update if isinstance(container, set) else container.extend)(contents.values())
     elif isinstance(container, CellType):
         container.cell_contents = contents.get(0)
+    elif isinstance(container, np.ndarray):
+        container[...] = np.frombuffer(contents[0], container.dtype).reshape(container.shape)
     else:
         state = pickle.loads(contents[0])
         put = next(put for kind, (_, put) in GENERATORS.items() if isinstance(container, kind))

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from ..core.internals.calls import BUFFERS, PARAMETERS, global_hooks, set_version
 from ..core.internals.tensors import version_of
 from ..core.streams import read_streams, write_streams
-from .reach import CONTAINERS, changed_keys, contents_of, within_reach, write_contents
+from .reach import changed_keys, contents_of, is_container, within_reach, write_contents
 
 _DEPTH = 5
 
@@ -27,7 +27,7 @@ class PythonState:
         modules = list(modules)
         tables = [table for each in modules for table in (vars(each), vars(each)[PARAMETERS], vars(each)[BUFFERS])]
         reached = within_reach([*modules, *inputs, *global_hooks()], _DEPTH) if deep else []
-        self.containers = {id(each): each for each in (*tables, *reached) if isinstance(each, CONTAINERS)}
+        self.containers = {id(each): each for each in (*tables, *reached) if is_container(each)}
         self.saved = {key: contents_of(container) for key, container in self.containers.items()}
 
     @cached_property

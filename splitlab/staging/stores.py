@@ -13,12 +13,13 @@ import math
 import sys
 from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from types import CellType, CodeType, FrameType, FunctionType
 from typing import Any, NamedTuple, NoReturn, Self
 
 from torch import nn
 
+from ..core.internals.calls import hook_tables
 from ..core.internals.observing import never_compiled
 from ..core.lines import Author, Authors
 from ..core.nest import ATOMS
@@ -29,13 +30,14 @@ Entries = list[tuple[Any, Any]]
 """Containers, each with a key."""
 
 _AUTHORS = Authors()
-_LIST_EDITS = {"append", "appendleft", "extend", "insert", "pop", "popleft", "remove", "reverse", "rotate", "sort"}
+_EDITS = {"add", "append", "appendleft", "clear", "discard", "extend", "insert", "pop", "popleft", "remove", "update"}
 
 
 class Assignments(NamedTuple):
     """What some functions may assign to. The flags stand for targets that only the running code knows."""
 
     keys: frozenset[str]
+    edited: frozenset[Any]  # self.history.append(...)
     any_item: bool  # table[key] = ...
     any_attribute: bool  # setattr(self, key, ...)
     any_cell: bool  # nonlocal
@@ -48,7 +50,8 @@ def assignments_in(*functions: CodeType) -> Assignments:
     >>> sorted(assignments_in(compile("self.last = table['count'] = 0", "", "exec")).keys)
     ['count', 'last']
     """
-    keys, any_item, any_attribute, any_cell = set(), False, False, False
+    keys, edited = set(), set()
+    any_item = any_attribute = any_cell = False
     for code in functions:
         sets_item = not {"update", "clear", "setitem"}.isdisjoint(code.co_names)
         for before, step in itertools.pairwise(dis.get_instructions(code)):
@@ -56,6 +59,8 @@ def assignments_in(*functions: CodeType) -> Assignments:
                 keys.add(step.argval)
             elif step.opname == "STORE_SUBSCR" and before.opname == "LOAD_CONST" and isinstance(before.argval, str):
                 keys.add(before.argval)
+            elif before.opname in ("LOAD_ATTR", "LOAD_GLOBAL", "LOAD_DEREF") and str(step.argval) in _EDITS:
+                edited.add(0 if before.opname == "LOAD_DEREF" else before.argval)  # A cell's one key is 0.
             else:
                 sets_item |= step.opname in ("STORE_SUBSCR", "STORE_SLICE")
                 any_cell |= step.opname == "STORE_DEREF" and step.argval in code.co_freevars
@@ -63,7 +68,7 @@ def assignments_in(*functions: CodeType) -> Assignments:
         any_attribute |= "setattr" in code.co_names or (
             sets_item and not {"vars", "__dict__"}.isdisjoint(code.co_names)
         )
-    return Assignments(frozenset(keys), any_item, any_attribute, any_cell)
+    return Assignments(frozenset(keys), frozenset(edited), any_item, any_attribute, any_cell)
 
 
 class ModelCode:
@@ -108,16 +113,18 @@ class ModelCode:
             if isinstance(table := table_of(container), dict) and "__builtins__" not in table:
                 entries += [(table, key) for key in new_keys - table.keys()]
 
-        edits_lists = any(_LIST_EDITS.intersection(code.co_names) for code in users)
         for each in reached:
-            if _is_opaque(each) or (edits_lists and isinstance(each, list | deque)):
-                entries += whole_model.holders[id(each)]
+            holders = whole_model.holders[id(each)]
+            is_named = any(key in found.edited for _, key in holders)
+            if _is_opaque(each) or (isinstance(each, list | deque | set) and is_named):
+                entries += holders
         return entries
 
     def keys_read(self, blocks: Iterable[str]) -> set[str]:
         """What the user's code in those blocks names without assigning to it. It may read that on any branch."""
         functions = {code for name in blocks for code in self.ran[name] if _is_users(code)}
-        return {key for code in functions for key in _names_in(code) - assignments_in(code).keys}
+        found = {code: assignments_in(code) for code in functions}
+        return {key for code, its in found.items() for key in _names_in(code) - its.keys - its.edited}
 
     def _within_reach(self, name: str, block: nn.Module) -> tuple[Collection[CodeType], set[str], list[Any]]:
         """The functions that ``block`` may run, the keys that they assign to, and the objects that they can get at.
@@ -160,13 +167,24 @@ class Unreadable:
 
 
 def make_unreadable(entries: Entries, undo: ExitStack) -> None:
-    by_container = defaultdict(list)
+    containers, keys = {id(container): container for container, _ in entries}, defaultdict(list)
     for container, key in entries:
-        by_container[id(container)].append((container, key))
-    for group in by_container.values():
-        container, keys = group[0][0], [key for _, key in group]
+        keys[id(container)].append(key)
+    for identity, container in containers.items():
         undo.callback(write_contents, container, contents := contents_of(container))
-        write_contents(container, contents | dict.fromkeys(keys, Unreadable()))
+        write_contents(container, contents | dict.fromkeys(keys[identity], Unreadable()))
+
+
+def let_hooks_fail(model: nn.Module, undo: ExitStack) -> None:
+    """A hook that keeps a log may read what it stored earlier. That matters only if the output then differs."""
+
+    def tolerate(hook: Callable[..., Any], *args: Any) -> Any:
+        with suppress(Exception):
+            return hook(*args)
+
+    for table in (table for module in model.modules() for table in hook_tables(module) if table):
+        undo.callback(table.update, dict(table))
+        table.update({key: functools.partial(tolerate, hook) for key, hook in table.items()})
 
 
 def _names_in(code: CodeType) -> set[str]:
@@ -182,7 +200,7 @@ def _is_plain(value: Any) -> bool:
 
 
 def _is_opaque(value: Any) -> bool:
-    """Whether any call may change ``value`` unseen, as it may a NumPy array, a set or an object with ``__slots__``."""
+    """Whether any call may change ``value`` unseen, as it may a NumPy array or an object with ``__slots__``."""
     is_mutable = type(value).__hash__ in (None, object.__hash__) and value is not None
-    is_seen = hasattr(value, "__dict__") or hasattr(value, "__get__") or isinstance(value, dict | list | deque)
+    is_seen = hasattr(value, "__dict__") or hasattr(value, "__get__") or isinstance(value, dict | list | deque | set)
     return is_mutable and not is_seen and not callable(value) and library_of(value) != "torch"

@@ -28,7 +28,7 @@ from .reach import table_of
 from .refusals import cannot_cut
 from .rollback import PythonState, Rollback, has_plain_values
 from .stage_pass import StagePass
-from .stores import Entries, make_unreadable
+from .stores import Entries, let_hooks_fail, make_unreadable
 from .trace import Trace
 
 _DRAWS = 8  # How many passes of a model that branches on chance are traced.
@@ -173,6 +173,7 @@ class DryRun:
         try:
             with ExitStack() as undo:
                 undo.callback(self.start.restore)
+                let_hooks_fail(self.model, undo)
                 return bool(stores) and not self._same_output(self._staged(plan, hide_stores))
         except Exception:
             return True

@@ -1,6 +1,7 @@
 import copy
 import importlib
 import inspect
+import pickle
 from collections import OrderedDict
 
 import pytest
@@ -89,6 +90,19 @@ def test_a_deep_copy_of_a_stage_has_weights_of_its_own():
     twin = copy.deepcopy(back)
     assert not set(twin.parameters()) & set(model.parameters())
     assert torch.equal(twin(front(x)), model(x))
+
+
+def test_a_pickled_stage_keeps_its_hooks_for_saving_and_loading():
+    def rename(module, state, prefix, *_):
+        state[f"{prefix}weight"] = state.pop(f"{prefix}kernel")
+
+    model, x = ResNet18(width=4), torch.randn(2, 3, 32, 32)
+    model.fc.register_load_state_dict_pre_hook(rename)
+    back = pickle.loads(pickle.dumps(sl.stages(model, "layer2", x)[1]))
+    state = back.state_dict()
+    state["fc.kernel"] = torch.ones_like(state.pop("fc.weight"))
+    back.load_state_dict(state)
+    assert back.fc.weight.eq(1).all()
 
 
 def test_stages_that_are_copied_together_keep_their_tie():

@@ -277,6 +277,66 @@ def test_a_hook_that_only_keeps_a_log_runs_once_in_each_pass(capsys):
     assert (capsys.readouterr().out, log["calls"]) == ("logged\n" * 3, 3)
 
 
+def running_mean(log, values):
+    log.mean = 0.9 * log.mean + 0.1 * float(values.mean())
+
+
+def every_tenth(log, values):
+    log.calls += 1
+    if log.calls % 10 == 0:
+        log.mean = float(values.mean())
+
+
+def the_last_ten(log, values):
+    log.history.append(values)
+    if len(log.history) > 10:
+        log.history.pop(0)
+
+
+def histogram(log, values):
+    np.add(log.counts, np.histogram(values, 10)[0], out=log.counts)
+
+
+@pytest.mark.parametrize("keep", [running_mean, every_tenth, the_last_ten, histogram])
+def test_a_hook_may_read_the_log_that_it_keeps(keep, capsys):
+    model, x = net(mid_expression), rows()
+    log = types.SimpleNamespace(mean=0.0, calls=0, history=[], counts=np.zeros(10))
+
+    def hook(module, inputs, output):
+        keep(log, output.detach().numpy())
+        print("logged")
+
+    for layer in model.children():
+        layer.register_forward_hook(hook)
+    stages, expected = sl.stages(model, "b", x), model(x)
+    capsys.readouterr()
+    assert torch.equal(chained(stages, x), expected)
+    assert capsys.readouterr().out == "logged\n" * 3
+
+
+def test_cutting_leaves_an_array_that_a_hook_fills_as_it_was():
+    model, counts = net(mid_expression), np.zeros(1)
+
+    def count(*_):
+        counts[0] += 1
+
+    model.a.register_forward_hook(count)
+    stages = sl.stages(model, "b", rows())
+    assert counts[0] == 0
+    chained(stages, rows())
+    assert counts[0] == 1
+
+
+def test_a_hook_that_steers_by_a_stored_value_gets_that_of_its_own_pass():
+    model, log = net(mid_expression), {"sign": 1}
+    model.a.register_forward_hook(lambda _, inputs, out: log.update(sign=int(inputs[0].sum() > 0)))
+    model.c.register_forward_hook(lambda _, inputs, out: out * (1 + log["sign"]))
+    batches = [-rows().abs(), rows().abs()]
+    front, back = sl.stages(model, "b", batches[1])
+    outputs = [back(crossing) for crossing in [front(x) for x in batches]]
+    assert all(torch.equal(out, model(x)) for out, x in zip(outputs, batches, strict=True))
+
+
 @pytest.mark.parametrize("family", ["GPT2", "Llama", "Qwen2", "Mistral"])
 def test_blocks_that_only_read_their_config_are_still_skipped(family):
     transformers = pytest.importorskip("transformers")

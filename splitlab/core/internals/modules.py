@@ -11,7 +11,6 @@ from torch.nn.utils import parametrize
 _NO_HOOK: Any = "not a hook"
 _FRESH = vars(nn.Module())
 HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
-_SAVING = ("_state_dict_pre_hooks", "_load_state_dict_pre_hooks")  # Nothing is saved or loaded on a worker.
 BOOKKEEPING = frozenset(_FRESH)
 """The attributes that every module has."""
 
@@ -26,11 +25,7 @@ def lean_state(module: nn.Module) -> dict[str, Any] | None:
     state = vars(module) if made_up else module.__getstate__()
     if type(state) is not dict:
         return None
-    return {
-        key: value
-        for key, value in state.items()
-        if key not in BOOKKEEPING or key == "training" or (value and key not in _SAVING)
-    }
+    return {key: value for key, value in state.items() if key not in _FRESH or key == "training" or value}
 
 
 def blank_module(kind: type[nn.Module]) -> nn.Module:
