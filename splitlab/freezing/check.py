@@ -7,6 +7,7 @@ cause may be only dropout or rounding, and the experiment in ``core/rows.py`` de
 import contextlib
 import functools
 import math
+import re
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -15,7 +16,9 @@ from torch import Tensor
 
 from ..core.boundary import grad_sources
 from ..core.errors import SplitlabError
+from ..core.internals.engine import OperatorMode
 from ..core.nest import tensors_in
+from ..core.noise import fixed_noise
 from ..core.rows import ON_PLACE, ChoiceWatcher, Tolerance, find_dependence
 from ..core.streams import with_same_draws
 from .backend import WHOLE_BATCH, BackEnd
@@ -27,6 +30,7 @@ _CHANGE_BACKWARD = {
     *(Tensor.register_hook, Tensor.detach, Tensor.detach_, torch.detach, Tensor.item, Tensor.__float__),
     *(Tensor.data.__get__, Tensor.grad_fn.__get__),  # type: ignore[attr-defined, union-attr]
 }
+_CHOICE = re.compile(r"aten::(arg(max|min|sort)|topk|sort|(max|min)\.dim)")
 _WAY_OUT = f"Move that step out of fn; {WHOLE_BATCH} If it is only rounding, pass check=False."
 
 
@@ -49,7 +53,20 @@ class RowTrial:
         if func in _CHANGE_BACKWARD or not torch.is_grad_enabled():
             self.changes_backward |= bool(grad_sources(args))
 
-    def losses_of(self, rows: Tensor, watcher: ChoiceWatcher | None = None) -> Tensor:
+    def chooses(self) -> bool:
+        """Whether fn picks among real numbers, as a router does. Compiled and scripted code show only operators."""
+        found = [self.watcher.chooses]
+
+        def note(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+            found.append(bool(_CHOICE.match(operator.name())) and args[0].is_floating_point())
+            return operator(*args, **kwargs)
+
+        if self.back_end.opaque or self.back_end.scripted:
+            with fixed_noise():  # This also has compiled code run eagerly.
+                with_same_draws(lambda: self.losses_of(self.rows, OperatorMode(note)), tensors_in(self.args))
+        return any(found)
+
+    def losses_of(self, rows: Tensor, watcher: contextlib.AbstractContextManager | None = None) -> Tensor:
         """It saves nothing for backward. ``no_grad`` would too, but then some layers take another path."""
 
         def run() -> Tensor:
@@ -117,7 +134,7 @@ def check_rows(
     least = 8 * back_end.eps * min(1, float(trial.losses.abs().max()) / (largest or 1))
     scale = 0 if trial.random else largest
     tolerances = Tolerance(share / 100, share / 100 * scale), Tolerance(share, share * scale + least)
-    whole_batch = [len(losses)] if trial.watcher.chooses else []
+    whole_batch = [len(losses)] if trial.chooses() else []
     if cause := trial.dependence(trial.losses_of, trial.losses, losses[trial.rows], whole_batch, *tolerances):
         raise SplitlabError(
             f"a row's loss depends on {cause}, so chunks would change the result. Look in fn for a mean, softmax or "

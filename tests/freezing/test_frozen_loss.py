@@ -656,3 +656,24 @@ def test_noise_in_backward_is_no_fault():
     z = rows()
     sl.frozen_loss(lambda z: Steered.apply(z, F.dropout).sum(1), z, chunks=4).sum().backward()
     assert set(z.grad.unique().tolist()) == {0, 2}
+
+
+class Gate(nn.Module):
+    """Experts of limited capacity, in a form that compiles whole."""
+
+    def __init__(self, capacity):
+        super().__init__()
+        self.capacity, self.router = capacity, nn.Linear(6, 4).requires_grad_(False)
+
+    def forward(self, x):
+        gates = self.router(x).softmax(1)
+        chosen = F.one_hot(gates.argmax(1), 4)
+        return x.square().sum(1) * (1 + (gates * chosen * (chosen.cumsum(0) <= self.capacity)).sum(1))
+
+
+@pytest.mark.filterwarnings("ignore:Using `torch.compile", "ignore:`torch.jit.script` is deprecated")
+@pytest.mark.parametrize("hide", [torch.jit.script, lambda back: torch.compile(back, backend="aot_eager")])
+def test_compiled_and_scripted_experts_of_limited_capacity_are_refused(hide):
+    with pytest.raises(sl.SplitlabError, match="limited capacity"):
+        sl.frozen_loss(hide(Gate(capacity=10)), rows(64), chunks=8)
+    assert_like_plain(hide(Gate(capacity=64)), rows(64), chunks=8)
