@@ -29,7 +29,7 @@ from ..core.text import listing
 from . import optimizers, rule
 from .balance import Balance, Record, checked_number, positive_by_name
 from .heads import Head, backward_by_head
-from .ranks import check_same_model, names_on_all_ranks, ranks
+from .ranks import check_agreement, names_on_all_ranks, ranks
 from .tasks import Loss, Losses, Name, Shared, by_name, is_list, is_scalar_loss, read_loss, read_losses, tensors_of
 from .weighted_sum import measured_sum
 from .window import Measurement, Window
@@ -115,8 +115,8 @@ class GradNorm(nn.Module):
         if (window := self._window) is None:
             return
         balance, group = self._balance, ranks(self.group)
-        if group is not None and self.group is None:
-            check_same_model(tensors_of(self._shared))
+        if group is not None:
+            check_agreement(tensors_of(self._shared), balance.weights.values(), self.group)
         self._window, self._batches_without_a_step = None, 0
 
         # Step 2: the loss and the gradient norm of each task that had labels.

@@ -37,13 +37,19 @@ def names_on_all_ranks(names: Iterable[Any], group: Any) -> list[Any]:
     return list(dict.fromkeys(name for theirs in gathered for name in theirs))
 
 
-def check_same_model(shared: list[Tensor]) -> None:
-    """Refuse, on every rank, if a sample of ``shared`` differs between them."""
+def check_agreement(shared: list[Tensor], weights: Iterable[float], group: Any) -> None:
+    """Refuse, on every rank, if their ``weights`` differ. If the user named no ``group``, ``shared`` mustn't either."""
     sample = sum(tensor.numel() + tensor.detach().flatten()[:64].double().sum().item() for tensor in shared)
-    both_signs = torch.tensor([sample, -sample], dtype=torch.float64, device=shared[0].device)
+    samples = torch.tensor([sample, *weights], dtype=torch.float64, device=shared[0].device)
     # The largest of the negatives is minus the smallest.
-    if together(dist.all_reduce, both_signs, op=dist.ReduceOp.MAX).sum() > 1e-5:
+    spread = together(dist.all_reduce, torch.stack([samples, -samples]), op=dist.ReduceOp.MAX, group=group).sum(0)
+    if group is None and spread[0] > 1e-5:
         raise SplitlabError(
             "`shared` differs between the ranks, so they train different models. Pass group=False to balance each by "
             "itself, or the process group whose gradients should be averaged, such as torch.distributed.group.WORLD."
+        )
+    if spread[1:].max() > 1e-5:
+        raise SplitlabError(
+            "GradNorm's weights differ between the ranks. Give each the same `weights`, and load the state on all of "
+            "them: DistributedDataParallel doesn't broadcast it."
         )

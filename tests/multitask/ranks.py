@@ -84,10 +84,13 @@ def outcome(case, rank):
     model = twins(Plain)[0]
     if case == "sharded":
         fully_shard(model, mesh=init_device_mesh("cpu", (2,)))
-    elif rank:
+    elif rank and case != "half loaded":
         torch.nn.init.normal_(model.last.weight)
     try:
-        gradnorm = sl.GradNorm(model.last, group={"alone": False, "named": dist.group.WORLD}.get(case))
+        group = {"alone": False, "named": dist.group.WORLD}.get(case)
+        gradnorm = sl.GradNorm(model.last, weights=[1, 1, 1] if case == "half loaded" else None, group=group)
+        if case == "half loaded" and rank == 0:
+            gradnorm.load_state_dict(sl.GradNorm(model.last, weights=[1, 2, 3]).state_dict())
         gradnorm.backward(model(half(0, rank)))
     except sl.SplitlabError as refusal:
         return str(refusal)
@@ -102,7 +105,7 @@ if __name__ == "__main__":
     store = dist.FileStore(str(folder / "store"), 2)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=2, timeout=datetime.timedelta(seconds=60))
     results = {case: train(case, rank) for case in CASES}
-    results |= {case: outcome(case, rank) for case in ("different", "alone", "named", "sharded")}
+    results |= {case: outcome(case, rank) for case in ("different", "alone", "named", "sharded", "half loaded")}
     torch.save(results, folder / f"{rank}.pt")
     gc.collect()  # While a wrapper holds the group, its threads outlive the next line and race with the exit.
     dist.destroy_process_group()

@@ -49,3 +49,7 @@ def test_ranks_with_different_models_are_refused_unless_a_group_is_given(results
 
 def test_fsdp_is_refused(results):
     assert all("`shared` is sharded" in result["sharded"] for result in results)
+
+
+def test_a_state_that_only_one_rank_loaded_is_refused(results):
+    assert all("load the state on all" in result["half loaded"] for result in results)
