@@ -1,4 +1,4 @@
-"""Marks the module calls that a helper makes for its own ends, such as a back end's on a few rows at a time."""
+"""Marks what a helper runs for its own ends, such as a back end on a few rows, or a hook on one task's gradient."""
 
 import contextlib
 import contextvars
@@ -9,7 +9,7 @@ is_unwatched = contextvars.ContextVar("is_unwatched", default=False)
 
 @contextlib.contextmanager
 def unwatched() -> Iterator[None]:
-    """``watch`` gives no rows to the outputs of the modules that are called in this block."""
+    """``watch`` ignores the modules that are called in this block, and the gradients that arrive in it."""
     token = is_unwatched.set(True)
     try:
         yield

@@ -13,6 +13,7 @@ from ..core.internals.node_hooks import RetainGradBypass, moved_first
 from ..core.internals.replay import Grads
 from ..core.internals.tensors import version_of
 from ..core.streams import with_same_draws
+from ..core.unwatched import unwatched
 from .nodes import Parts, agree
 from .products import as_tensor
 from .routes import Edge
@@ -59,7 +60,9 @@ class UserHooks:
     def _through_hooks(self, edge: Edge, grad: Tensor) -> Tensor:
         """``grad`` after the hooks of the tensor that ``edge`` stands for: a backward pass from there to there."""
         self.bypass.cover(edge[0])
-        (result,) = torch.autograd.grad([GradientEdge(*edge)], [GradientEdge(*edge)], [grad.clone()], retain_graph=True)
+        there = [GradientEdge(*edge)]
+        with unwatched():
+            (result,) = torch.autograd.grad(there, there, [grad.clone()], retain_graph=True)
         return self.bypass.take(edge, result)
 
     def refuse_changes(self, node: Node, unless_in: Container[Node]) -> list[Any]:

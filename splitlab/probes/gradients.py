@@ -12,6 +12,7 @@ from ..core.internals.arrivals import has_values
 
 Kind = Literal["tensor", "output", "parameter"]
 _CHUNK = 1 << 16
+_VIA_BASE = "a view changed in place: includes any other user of its base"
 
 
 class Stats(NamedTuple):
@@ -37,7 +38,7 @@ class Watched:
         self.shape = () if tensor.is_nested or torch.nn.parameter.is_lazy(tensor) else tuple(tensor.shape)
         self.requires_grad = tensor.requires_grad
         self.leaf = weakref.ref(tensor) if tensor.is_leaf else lambda: None
-        self.arrived = False
+        self.arrived = self.via_base = False
         self.grad: Tensor | None = None
 
     def add(self, grad: Tensor | None) -> None:
@@ -57,22 +58,20 @@ class Watched:
         if not self.arrived:
             note = "never arrived" if self.requires_grad else "never arrived: requires_grad is False"
             return Stats(self.kind, self.shape, note=note, arrived=False)
-        return stats_of(self.grad, self.kind, self.shape)
+        return self.stats_of(self.grad)
 
-
-def stats_of(grad: Tensor | None, kind: Kind, shape: tuple[int, ...]) -> Stats:
-    if grad is None or not has_values(grad):
-        why = "batched, so it can't be read" if grad is None else "with a shape but no values"
-        return Stats(kind, shape, note=f"arrived {why}")
-    values, nan, inf = _entries(grad), 0, 0
-    zeros = grad.numel() - values.numel()
-    low, high, mean, norm = _summary(values, zeros)
-    if not math.isfinite(high - low):
-        nan, inf = int(values.isnan().sum()), int(values.isinf().sum())
-        low, high, mean, norm = _summary(values[values.isfinite()], zeros)
-    return Stats(
-        kind, shape, low, high, mean, norm, nan, inf, nonfinite_note(nan, inf) or "all zero" * (low == high == 0)
-    )
+    def stats_of(self, grad: Tensor | None) -> Stats:
+        if grad is None or not has_values(grad):
+            why = "batched, so it can't be read" if grad is None else "with a shape but no values"
+            return Stats(self.kind, self.shape, note=f"arrived {why}")
+        values, nan, inf = _entries(grad), 0, 0
+        zeros = grad.numel() - values.numel()
+        low, high, mean, norm = _summary(values, zeros)
+        if not math.isfinite(high - low):
+            nan, inf = int(values.isnan().sum()), int(values.isinf().sum())
+            low, high, mean, norm = _summary(values[values.isfinite()], zeros)
+        note = nonfinite_note(nan, inf) or "all zero" * (low == high == 0) or _VIA_BASE * self.via_base
+        return Stats(self.kind, self.shape, low, high, mean, norm, nan, inf, note)
 
 
 def nonfinite_note(nan: int, inf: int) -> str:

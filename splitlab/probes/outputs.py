@@ -18,7 +18,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from ..core.internals.arrivals import in_backward, in_evaluation, on_gradient
+from ..core.internals.arrivals import Arrival, in_backward, in_evaluation, on_gradient
 from ..core.internals.observing import in_transform
 from ..core.nest import named_in
 from ..core.unwatched import is_unwatched
@@ -49,9 +49,9 @@ class ForwardPass:
 
 
 class ModuleOutputs:
-    """``enter`` and ``leave`` are module hooks. They have ``arrive(row, grad)`` called for each output's gradient."""
+    """``enter`` and ``leave`` are module hooks. They have ``arrive`` called for each output's gradient."""
 
-    def __init__(self, arrive: Callable[[Watched, Tensor | None], None]) -> None:
+    def __init__(self, arrive: Callable[[Watched, Arrival], None]) -> None:
         self.arrive = arrive
         self.wanted: set[str] = set()  # The names of the modules to show.
         self.now = 0  # How many gradients have arrived.
@@ -105,15 +105,15 @@ class ModuleOutputs:
             for _, row in first_runs:
                 row.requires_grad = True
 
-            def reach_latest(grad: Tensor | None) -> None:
+            def reach_latest(arrival: Arrival) -> None:
                 if first_runs:
-                    self._reach(*first_runs.pop(), grad)
+                    self._reach(*first_runs.pop(), arrival)
 
             last_pass, _ = first_runs[-1]
             last_pass.handles += on_gradient(tensor, reach_latest)
 
-    def _reach(self, reached: ForwardPass, row: Watched, grad: Tensor | None) -> None:
-        self.arrive(row, grad)
+    def _reach(self, reached: ForwardPass, row: Watched, arrival: Arrival) -> None:
+        self.arrive(row, arrival)
         self._heard[reached.root] = self.now
         if not reached.reached:
             reached.reached = True

@@ -13,12 +13,12 @@ from torch.nn.modules.lazy import LazyModuleMixin
 
 from ..core.errors import did_you_mean
 from ..core.internals.anatomy import shape_of
-from ..core.internals.arrivals import has_values, on_gradient
+from ..core.internals.arrivals import Arrival, has_values, on_gradient
 from ..core.nest import named_in, tensors_in
 from ..core.text import listing
 from ..graphs.hooks import hook_calls
 from ..graphs.labels import counted
-from .gradients import Kind, Stats, Watched, all_finite, is_continuous, stats_of
+from .gradients import Kind, Stats, Watched, all_finite, is_continuous
 from .outputs import ModuleOutputs, unused_name
 from .table import one_line, table_lines
 
@@ -231,12 +231,13 @@ class Watch(Mapping[str, Tensor | None]):
         for row, parameter in waiting:
             self._hook(row, parameter)
 
-    def _arrive(self, row: Watched, grad: Tensor | None) -> None:
+    def _arrive(self, row: Watched, arrival: Arrival) -> None:
         vars(self).pop("_rows", None)
         self._outputs.now += 1
+        grad, row.via_base = arrival
         grad = grad.float() if grad is not None and grad.itemsize == 1 else grad  # float8 has no arithmetic.
         row.add(grad)
         if self._first_nonfinite is None and grad is not None and has_values(grad) and not all_finite(grad):
             self._first_nonfinite = row
         if self._live:
-            print(one_line(row.name, stats_of(grad, row.kind, row.shape)), flush=True)
+            print(one_line(row.name, row.stats_of(grad)), flush=True)

@@ -137,3 +137,17 @@ def test_norms_at_activations_that_are_outputs_of_one_node_or_feed_each_other():
     losses = [(left * right).sum(), left.exp().sum() + low.sum()]
     for shared in [right, left], [low, model.first.weight], [right, low]:
         assert torch.stack(sl.task_grad_norms(losses, shared)).tolist() == approx(plain_norms(losses, shared))
+
+
+@pytest.mark.parametrize("case", ["hook", "penalty"])
+def test_repeating_a_tensors_hooks_adds_nothing_to_what_watch_shows(case):
+    model, reference, x = twins(Plain)
+    shown = []
+    for net, total in (model, sl.GradNorm(model.last)), (reference, sum):
+        features = net.features(x)
+        if case == "hook":
+            features.register_hook(lambda grad: 2 * grad)
+        with sl.watch(features=features) as grads:
+            (total([head(features) for head in net.heads]) + (case == "penalty") * features.abs().sum()).backward()
+        shown.append(grads["features"])
+    torch.testing.assert_close(*shown)

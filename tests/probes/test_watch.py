@@ -492,3 +492,14 @@ def test_the_outputs_inside_frozen_loss_get_no_false_rows():
     with sl.watch(front=front, back=back) as seen:
         sl.frozen_loss(lambda z: back(z).sum(1), front(torch.randn(8, 3)), chunks=2).sum().backward()
     assert seen.never_arrived == ["back.0.weight", "back.0.bias"] and "back.1" not in seen
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_a_view_says_so_when_its_gradient_includes_that_of_its_bases_users(in_place, capsys):
+    base = torch.ones(6, requires_grad=True) * 2
+    view, other = base.view(2, 3), base.sum()
+    with sl.watch(view=view, live=True) as seen:
+        (other + 3 * nn.ReLU(in_place)(view).sum()).backward()
+    assert torch.equal(seen["view"], torch.full((2, 3), 4.0 if in_place else 3.0))
+    for shown in seen.stats["view"].note, str(seen), capsys.readouterr().out:
+        assert ("other user of its base" in shown) == in_place

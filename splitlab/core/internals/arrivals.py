@@ -1,16 +1,23 @@
 """Hear a tensor's gradient arrive."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils.hooks import RemovableHandle
 
+from ..unwatched import is_unwatched
 from .freeing import touched
 from .names import C
 from .replay import running_pass
 from .tensors import version_of
+
+
+class Arrival(NamedTuple):
+    grad: Tensor | None  # None if it is batched, since that can't be read or kept.
+    via_base: bool
 
 
 def in_backward() -> bool:
@@ -35,19 +42,20 @@ def has_values(tensor: Tensor) -> bool:
     return not (tensor.is_meta or isinstance(tensor, FakeTensor))
 
 
-def on_gradient(tensor: Tensor, hear: Callable[[Tensor | None], None]) -> list[RemovableHandle]:
+def on_gradient(tensor: Tensor, hear: Callable[[Arrival], None]) -> list[RemovableHandle]:
     """Call ``hear`` with the gradient of the values that ``tensor`` holds now. The tensor is not kept alive.
 
-    A batched gradient can't be read or kept, so ``hear`` then gets None.
-
     An in-place change of a view takes the view's node out of the graph, and any hook with it. A linear layer's output
-    is such a view once it has three dimensions. The gradient is then read where it enters the view's base.
+    is such a view once it has three dimensions. The gradient is then read where it enters the view's base. By
+    then autograd has added that of the base's other users, if there are any.
     """
 
     def hook(watched: Tensor, applies: Callable[[], bool], read: Callable[[Tensor], Tensor]) -> RemovableHandle:
+        watched_is_base = watched is not tensor
+
         def call(grad: Tensor | None) -> None:
-            if grad is not None and applies():
-                hear(None if is_batched(grad) else read(grad.detach()))
+            if grad is not None and applies() and not is_unwatched.get():
+                hear(Arrival(None if is_batched(grad) else read(grad.detach()), via_base=watched_is_base))
 
         if watched.grad_fn is not None:
             touched(watched.grad_fn)
