@@ -19,6 +19,8 @@ def checksum(tensor: Tensor) -> Any:
     """It reads the tensor about as fast as memory allows."""
     if tensor.layout != torch.strided:
         return version_of(tensor)
+    if tensor.is_cpu and tensor.nbytes <= _SMALL and tensor.is_contiguous():
+        return zlib.crc32(raw_bytes(tensor.resolve_conj()))
     data = tensor.detach()
     if not data.is_contiguous():
         data = data.permute(sorted(range(data.dim()), key=data.stride, reverse=True)).contiguous()

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage
 
-from ..core.contents import raw_bytes
+from ..core.contents import checksum, raw_bytes
 from ..core.internals.storages import is_batched, no_dispatch, no_torch_function, replace_memory, storage_of
 from ..core.interrupts import Interrupts
 from ..link.codecs import Lossy
@@ -31,6 +31,19 @@ def can_travel(tensor: Tensor) -> bool:
     return (
         ordinary and tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_quantized or tensor.is_meta)
     )
+
+
+def fingerprint(tensor: Tensor) -> Any:
+    """A value that changes when ``tensor`` is written to, even through ``.data`` or NumPy, which count no version."""
+    if handle := remote.handle_of(tensor):
+        return handle.id, handle.writes
+    with no_dispatch(), no_torch_function():
+        return checksum(pack(fetch(tensor)).resolve_neg())
+
+
+def numpy_may_write_to(tensor: Tensor) -> bool:
+    """Memory that is NumPy's, or has been lent to it, can't be resized."""
+    return not remote.handle_of(tensor) and not storage_of(tensor).resizable()
 
 
 def upload(tensor: Tensor, calls: Calls, codec: str | None = None) -> Tensor:

@@ -12,6 +12,7 @@ A tensor is *home* when it is back on the device that it had before.
     split.py, place.py, relay.py    what users call; trainer.py and driver.py have the methods that they share
     wrappers.py     notices each module's call, and makes the next stage current at a cut
     routing.py      one pass: an input that is elsewhere crosses, and a weight moves to the stage that first uses it
+    inputs.py       the copies that a stage computes with; edits.py keeps them equal to their originals
     placement.py    one model: its passes, its faults, and bringing everything home
     snapshots.py    what a lost worker falls back on; state.py is what users store
 """

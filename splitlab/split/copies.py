@@ -4,6 +4,7 @@ import weakref
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from ..core.internals.storages import storage_of
@@ -12,6 +13,7 @@ from ..core.strides import byte_range
 from ..remote.crossing import Place, copy_all
 from ..remote.layout import layout_of, offset_of, without_repeats
 from ..remote.tensor import view_on
+from ..remote.transfer import fingerprint, numpy_may_write_to
 
 
 class CopiedRange(NamedTuple):
@@ -23,12 +25,14 @@ class CopiedRange(NamedTuple):
     copy: Tensor
     only_for: Any
     """None if the copy has all those bytes in order, and so can serve any view of them. Else the one view's layout."""
+    fingerprint: Any = None
+    """Of those bytes, if NumPy shared them when they were copied."""
 
 
 class Copies:
     """A cache of copies in one place. Views of one storage share a transfer.
 
-    A write that no version counter sees is the caller's to report, with `forget`.
+    A write through ``.data`` is the caller's to report, with `forget`.
     """
 
     def __init__(self, place: Place, watch_versions: bool = True) -> None:
@@ -39,6 +43,9 @@ class Copies:
 
     def of(self, tensors: Sequence[Tensor], codec: str | None = None) -> list[Tensor]:
         """A copy of each, with no graph. Those that are still missing travel together."""
+        for storage in set(map(storage_of, filter(numpy_may_write_to, tensors))):
+            ranges = self._ranges.get(storage, [])
+            ranges[:] = [copied for copied in ranges if copied.fingerprint == _fingerprint_of(copied, storage)]
         missing: list[Tensor] = []
         planned: dict[int, list[CopiedRange]] = {}
         for tensor in sorted(tensors, key=Tensor.numel, reverse=True):
@@ -58,6 +65,8 @@ class Copies:
     def add(self, tensor: Tensor, copy: Tensor, watch_version: bool = True) -> None:
         """``copy`` has the values of ``tensor`` already."""
         copied = self._describe(tensor, copy)
+        if numpy_may_write_to(tensor):
+            copied = copied._replace(fingerprint=_fingerprint_of(copied, storage_of(tensor)))
         self._ranges.setdefault(storage_of(tensor), []).append(
             copied if watch_version else copied._replace(version=None)
         )
@@ -101,6 +110,10 @@ class Copies:
             return view_on(storage_of(copy), layout_of(copy), offset_of(copy))
         shift = offset_of(tensor) - copied.start // tensor.element_size()
         return view_on(storage_of(copy), layout_of(tensor), offset_of(copy) + shift)
+
+
+def _fingerprint_of(copied: CopiedRange, storage: Any) -> Any:
+    return fingerprint(view_on(storage, (torch.uint8, (copied.end - copied.start,), (1,), False, False), copied.start))
 
 
 def _is_dense(shape: Sequence[int], stride: Sequence[int]) -> bool:

@@ -1,74 +1,143 @@
-"""Keeping the copy that has crossed a cut equal to its original, when the model's code edits one of the two."""
+"""Keeping a copy that has crossed equal to its original, when the user's code edits one of the two.
 
-import itertools
-from typing import Any, NamedTuple
+    y = layer(h)        # saves h
+    h.data.sign_()      # autograd doesn't notice
+    y.sum().backward()  # reads the signs
 
+Across a cut the layer has saved a copy of ``h``. So before its backward reads that copy, a hook looks whether ``h`` has
+changed, and copies it again if so.
+"""
+
+import functools
+from collections.abc import Iterable
+from typing import Any
+
+import torch
 from torch import Tensor
 
+from ..core.errors import SplitlabError
+from ..core.internals.anatomy import base_of
+from ..core.internals.operators import backward_retains_graph
+from ..core.internals.replay import running_pass
 from ..core.internals.storages import no_torch_function, storage_of
 from ..core.internals.tensors import version_of
 from ..remote.crossing import copy_to, place_of
 from ..remote.layout import pack
-from ..remote.transfer import can_travel
-
-_DATA: Any = Tensor.data
-USES_OF_DATA = {_DATA.__get__, _DATA.__set__}
+from ..remote.transfer import fingerprint, numpy_may_write_to
 
 
-class Crossed(NamedTuple):
-    """A tensor that has crossed, as it was then, and its copy."""
+class Mirror:
+    """``copy``, which another place has of ``original``."""
 
-    tensor: Tensor
-    alias: Tensor
-    """The memory that ``tensor`` had when it crossed. ``tensor.data = other`` gives it other memory."""
-    version: int
-    copy: Tensor
-    codec: str | None
+    def __init__(self, original: Tensor, copy: Tensor, codec: str | None = None) -> None:
+        self.original, self.copy, self.codec = original, copy, codec
+        # `original.data = other` gives it other memory, while its earlier views keep what it has now.
+        self._source, self._target = original.detach(), copy.data
+        self._version, self._fingerprint = version_of(original), fingerprint(original)
+        self._after_assignment: Mirror | None = None
+        self._updated_in: int | None = None
+        self._is_saved_again = False
+
+    def changed_in_place(self) -> bool:
+        """In the ordinary way, after which PyTorch refuses to use a tensor that it has saved."""
+        return version_of(self._source) != self._version
 
     def is_up_to_date(self) -> bool:
-        return version_of(self.tensor) == self.version and _memory(self.tensor) == _memory(self.alias)
+        """For forward, where a write through ``.data`` is a call that the route sees."""
+        if self.changed_in_place() or self._was_assigned():
+            return False
+        return not numpy_may_write_to(self._source) or fingerprint(self._source) == self._fingerprint
 
-
-def _memory(tensor: Tensor) -> Any:
-    return storage_of(tensor), tensor.storage_offset(), tensor.stride()
-
-
-class DataEdits:
-    """Edits through ``.data`` during one pass, which autograd doesn't notice.
-
-    After ``y = layer(h); h.data.mul_(2)``, backward reads the doubled values. Across a cut the layer has saved a copy
-    of ``h``, so that copy has to be edited too.
-    """
-
-    def __init__(self) -> None:
-        self.crossed: list[Crossed] = []
-        self._exposed: dict[int, Any] = {}
-
-    def note_use_of_data(self, tensor: Tensor) -> None:
-        if can_travel(tensor):
-            self._exposed[id(storage_of(tensor))] = storage_of(tensor)
-
-    def apply_to_copies(self) -> None:
-        crossed, self.crossed = self.crossed, []
+    def update(self) -> None:
+        if self.changed_in_place():
+            return
         with no_torch_function():
-            for tensor, alias, version, copy, codec in crossed if self._exposed else ():
-                # After an ordinary in-place change, PyTorch would have refused to use the saved tensor at all.
-                if id(storage_of(alias)) in self._exposed and version_of(alias) == version:
-                    pack(copy.data).copy_(pack(copy_to(alias, place_of(copy), codec)))
-                    if storage_of(tensor) is not storage_of(alias):
-                        copy.data = copy_to(tensor, place_of(copy), codec)
+            if (now := fingerprint(self._source)) != self._fingerprint:
+                self._fingerprint = now
+                pack(self._target).copy_(pack(self._copy_again(self._source)))
+            self.follow_assignment()
+        if self._after_assignment:
+            self._after_assignment.update()
+
+    def follow_assignment(self) -> None:
+        if self._was_assigned():
+            self.copy.data = self._copy_again(self.original)
+            later = Mirror(self.original, self.copy, self.codec)
+            self.drop_graphs()
+            self._after_assignment = later
+
+    def update_once_in_backward(self) -> None:
+        if self._updated_in != running_pass():
+            self._updated_in = running_pass()
+            self.update()
+            self._is_saved_again |= torch.is_grad_enabled()
+
+    def drop_graphs(self) -> None:
+        """From now on, follow the memory and not the tensors. A node whose hook led back to it would never be freed."""
+        self.original, self.copy = self._source, self._target
+        if self._after_assignment:
+            self._after_assignment.drop_graphs()
+
+    def _was_assigned(self) -> bool:
+        now, before = ((storage_of(t), t.storage_offset(), t.stride()) for t in (self.original, self._source))
+        return now != before
+
+    def _copy_again(self, tensor: Tensor) -> Tensor:
+        values = copy_to(tensor, place_of(self._target), self.codec)
+        # The nodes that create_graph=True makes have no hook, and may have read the copy already.
+        if self._is_saved_again and not values.equal(self._target):
+            raise SplitlabError(
+                f"a tensor of shape {tuple(tensor.shape)} that crossed a cut was edited through .data or NumPy after "
+                "a backward pass with create_graph=True had used its copy. Edit a clone, or edit it after backward."
+            )
+        return values
+
+
+def update_before_backward(results: Iterable[Tensor], mirrors: list[Mirror]) -> None:
+    """The nodes that lead to ``results`` may have saved the copies of ``mirrors``."""
+    # An in-place change of a view replaces the view's own node, so its base's node gets the hook.
+    for node in {base_of(result).grad_fn for result in results}:
+        if node is not None and mirrors:
+            node.register_prehook(functools.partial(_update_all, list(mirrors)))
+
+
+def _update_all(mirrors: list[Mirror], _grads: Any) -> None:
+    for mirror in mirrors:
+        mirror.update_once_in_backward()
+    if not backward_retains_graph():
+        mirrors.clear()  # They are freed with what the node has saved.
 
 
 class KeptAlike:
-    """Two tensors that stand for one, where the model's code holds both."""
+    """A tensor and its copy, where the model's code holds both and may change either."""
 
-    def __init__(self, *tensors: Tensor) -> None:
-        self._versions = [(tensor, version_of(tensor)) for tensor in tensors]
+    def __init__(self, original: Tensor, copy: Tensor) -> None:
+        self.original, self.copy = original, copy
+        self.mirrors = self._mirror_both()
+
+    def repeat_inplace_change(self) -> None:
+        """If one has been changed in place, change the other too, as part of the graph."""
+        there, back = self.mirrors
+        if there.changed_in_place():
+            self.copy.copy_(self.original)
+        elif back.changed_in_place():
+            self.original.copy_(self.copy)
+        else:
+            return
+        self.mirrors = self._mirror_both()
 
     def update(self) -> None:
-        """If one has been changed in place, change the other too."""
-        for (changed, version), (other, _) in itertools.permutations(self._versions):
-            if version_of(changed) != version:
-                other.copy_(changed)
-                self._versions = [(tensor, version_of(tensor)) for tensor, _ in self._versions]
-                return
+        """Repeat any change, also one through ``.data``."""
+        self.repeat_inplace_change()
+        for mirror in self.mirrors:
+            mirror.update()
+
+    def follow_into_backward(self, outputs: list[Tensor]) -> None:
+        """Any node up to the pass's ``outputs`` may have saved one of the two."""
+        for mirror in self.mirrors:
+            mirror.follow_assignment()
+            mirror.drop_graphs()
+        update_before_backward([*outputs, self.copy], self.mirrors)
+
+    def _mirror_both(self) -> list[Mirror]:
+        return [Mirror(self.original, self.copy), Mirror(self.copy.detach(), self.original)]

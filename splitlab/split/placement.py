@@ -21,6 +21,7 @@ from ..remote.crossing import Place, device_behind, place_of
 from ..remote.moving import Mover, move_home
 from ..remote.tensor import RemoteTensor, handle_of
 from ..remote.worker import Worker
+from .outputs import bring_back, let_labels_join
 from .rebinding import Bindings, missing_from
 from .routing import Route, run_routed
 from .snapshots import Snapshots
@@ -112,8 +113,10 @@ class Placement:
             warnings.warn(f"{message} Calling its forward() doesn't count: cut after another module.", stacklevel=4)
         if self.open_ends or (self._has_gpus and not self.step and (is_model or not recomputing)):
             # A worker's tensors mix with this process's own. A GPU's don't, so they go back to where the inputs were.
-            return route.bring_outputs(output, [*args, *kwargs.values()], device_of((args, kwargs)))
-        route.let_labels_join(output)
+            codec = self.compress if self.open_ends else None
+            return bring_back(output, [*args, *kwargs.values()], device_of((args, kwargs)), codec)
+        if isinstance(route.place, Calls) and route.stage == len(self.places) - 1:
+            let_labels_join(output)
         return output
 
     def before_pass(self, wrapper: CallWrapper) -> None:

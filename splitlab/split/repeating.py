@@ -35,9 +35,6 @@ class RepeatOperators(EagerDispatchMode):
             written = [tensor for tensor in written_by(operator, args, kwargs) if can_travel(tensor)]
             if not self._can_repeat(operator, operands, [*args, *kwargs.values()]):
                 return self._once(function, args, kwargs, written)
-            for operand in operands:
-                if not storage_of(operand).resizable() and not hasattr(storage_of(operand), "made_here"):
-                    self.copies.forget(operand)  # NumPy may have written to it.
             copies = dict(zip(map(id, operands), self.copies.of(operands), strict=True))
             if any(storage_of(copies[id(tensor)]) is storage_of(tensor) for tensor in written):
                 return function(*args, **kwargs)  # A weight, where both devices are one.

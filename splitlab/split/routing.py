@@ -17,19 +17,17 @@ from ..core.internals.anatomy import base_of
 from ..core.internals.modes import UnseenMode, eager_only, function_mode_count, keep_fused_kernels, pop_function_modes
 from ..core.internals.operators import under_a_transform
 from ..core.internals.storages import storage_of
-from ..core.internals.tensors import version_of
 from ..core.interrupts import Interrupts
-from ..core.nest import distinct_tensors, map_operands, map_tensors, operands_in
-from ..remote import crossing
+from ..core.nest import distinct_tensors, operands_in
 from ..remote.calls import Calls
-from ..remote.crossing import CPU, Place, cross, place_of
+from ..remote.crossing import CPU, Place, place_of
 from ..remote.current_stage import in_stage, stages
 from ..remote.moving import Mover
-from ..remote.tensor import Origin, RemoteTensor, handle_of, zeros_on
+from ..remote.tensor import handle_of, zeros_on
 from ..remote.transfer import bring_home, can_travel
-from .copies import Copies
-from .edits import USES_OF_DATA, Crossed, DataEdits, KeptAlike
-from .functions import Does, keeps_statistics, reads_lengths, what_it_does, what_this_call_does
+from .edits import KeptAlike, Mirror
+from .functions import Does, what_it_does, what_this_call_does
+from .inputs import StageInputs, is_ordinary
 
 if TYPE_CHECKING:
     from .placement import Placement
@@ -63,21 +61,18 @@ class Route(UnseenMode):
         """The ids of the tensors that this pass has used where they are. A weight among them no longer moves."""
         self.preloaded: list[tuple[Tensor, Tensor]] = []
         """Tensors whose copy is in the first stage's place already, each with that copy."""
-        self._cut_output: Any = None
-        self._handed_over: KeptAlike | None = None
+        self.mirrors: dict[int, Mirror] = {}
+        """For each copy that autograd may have saved, by the copy's id."""
+        self._handed_over: list[KeptAlike] = []
         self._mover = Mover()
-        self.edits = DataEdits()
 
     def enter_stage(self, stage: int, output: Any = None) -> None:
         """``output`` is what the stage before it returned."""
         self.leave_stage()
         self.stage, self.place = stage, self.placement.places[stage]
-        self.copies = Copies(self.place)
+        self.inputs = StageInputs(self.placement, stage, output, self.mirrors)
         while self.preloaded:
-            self.copies.add(*self.preloaded.pop())
-        self._crossed: dict[int, Crossed] = {}
-        lone = isinstance(output, Tensor) and can_travel(output) and output.is_floating_point()
-        self._cut_output = storage_of(output) if lone and self.placement.compress else None
+            self.inputs.copies.add(*self.preloaded.pop())
         stages.begin(self.place)
         if step := self.placement.step:
             step.enter_stage(stage, output)
@@ -87,26 +82,31 @@ class Route(UnseenMode):
 
         A checkpoint or a custom Function uses it again in backward, where no route is there to bring it.
         """
-        if isinstance(self.place, Calls) or not isinstance(output, Tensor) or not _is_ordinary(output):
+        if isinstance(self.place, Calls) or not isinstance(output, Tensor) or not is_ordinary(output):
             return output
         if output.device == self.place or handle_of(output):
             return output
-        copy = self.copy_to_stage(output)
-        self._handed_over = KeptAlike(output, copy)
+        copy = self.inputs.copy_of(output)
+        self._handed_over.append(KeptAlike(output, copy))
         return copy
 
     def leave_stage(self) -> None:
         if self._handed_over:
-            self._handed_over.update()
-            self._handed_over = None
+            self._handed_over[-1].repeat_inplace_change()
         if isinstance(self.place, Calls):
             self.place.flush()
+
+    def finish(self, output: Any) -> None:
+        """Forward has returned ``output``."""
+        self.leave_stage()
+        for mirror in filter(Mirror.changed_in_place, self.mirrors.values()):
+            mirror.drop_graphs()
+        for pair in self._handed_over:
+            pair.follow_into_backward(distinct_tensors(output))
 
     def __torch_function__(self, function: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         keep_fused_kernels(sys._getframe(1))
-        if function in USES_OF_DATA:
-            self.edits.note_use_of_data(args[0])
         if what_it_does(function) is _LOOKS or current.route is not self:
             return function(*args, **kwargs)
         operands = operands_in([*args, *kwargs.values()] if kwargs else args)
@@ -127,7 +127,7 @@ class Route(UnseenMode):
         """
         transformed = under_a_transform()
         if self._handed_over:
-            self._handed_over.update()
+            self._handed_over[-1].repeat_inplace_change()
         for operand in operands:
             if id(operand) not in self.used and self.moves_weights and not transformed and self._is_a_weight(operand):
                 stays_on = self.placement.weights_stay_on if isinstance(operand, nn.Parameter) else None
@@ -143,13 +143,10 @@ class Route(UnseenMode):
         if meets_a_worker and (transformed or not all(map(can_travel, operands))):
             return function(*args, **kwargs)
         if does is Does.WRITES:
-            result = self._write(function, args, kwargs, operands)
-            if self._handed_over:
-                self._handed_over.update()
-            return result
+            return self._write(function, args, kwargs, operands)
         if len(places) == 1 and all(map(_is_bookkeeping, operands)):
             return function(*args, **kwargs)
-        return self._compute(function, args, kwargs, elsewhere)
+        return self.inputs.compute(function, args, kwargs, elsewhere)
 
     def _write(self, function: Any, args: Any, kwargs: dict[str, Any], operands: list[Tensor]) -> Any:
         targets = operands_in([kwargs["out"]] if kwargs.get("out") is not None else args[:1]) or operands[:1]
@@ -157,103 +154,10 @@ class Route(UnseenMode):
         takes_ours = any(place_of(operand) == self.place for operand in operands)
         if self.place == CPU and takes_ours and handle_of(target) and not self._is_a_weight(base_of(target)):
             bring_home([storage_of(target)])  # Or the worker would see this stage's tensors, the labels among them.
-        place, ours = place_of(target), set(map(id, targets))
-        if place == self.place:
-            args, kwargs = map_operands(lambda t: t if id(t) in ours else self.copy_to_stage(t), args, kwargs)
-        else:
-            args, kwargs = map_operands(lambda t: t if id(t) in ours else cross(t, place), args, kwargs)
-        for each in filter(can_travel, targets):
-            self._forget(each)
-        return function(*args, **kwargs)
-
-    def _compute(self, function: Any, args: Any, kwargs: dict[str, Any], elsewhere: list[Tensor]) -> Any:
-        if reads_lengths(function):
-            elsewhere = [operand for operand in elsewhere if operand.is_floating_point()]
-        originals = {id(operand): operand for operand in elsewhere}
-        copies = {key: self.copy_to_stage(operand) for key, operand in originals.items()}
-        versions = {key: version_of(copy) for key, copy in copies.items()}
-        there = map_operands(lambda tensor: copies.get(id(tensor), tensor), args, kwargs)
-        result = function(*there[0], **there[1])
-
-        first, written = operands_in([*args, *kwargs.values()])[0], False
-        for key, copy in copies.items():
-            original = originals[key]
-            if version_of(copy) != versions[key]:
-                with torch.set_grad_enabled(torch.is_grad_enabled() and not original.is_leaf):
-                    original.copy_(cross(copy, place_of(original)))
-                self._forget(original)
-                written = True
-            elif keeps_statistics(function) and copy.dim() <= 1 and not copy.requires_grad and original is not first:
-                if original.shape != copy.shape:
-                    original.resize_(copy.shape)
-                original.data.copy_(cross(copy, place_of(original)))
-                self._forget(original)
-        results = [tensor for tensor in operands_in([result]) if _is_ordinary(tensor)]
-        memory = {id(storage_of(copy)) for copy in copies.values() if can_travel(copy)} if results else set()
-        if not any(id(storage_of(tensor)) in memory for tensor in results):
-            return result
-        if written:
-            return next((originals[key] for key, copy in copies.items() if copy is result), result)
-        return function(*args, **kwargs)  # It was a view after all, as dropout is in eval mode.
-
-    def copy_to_stage(self, tensor: Tensor) -> Tensor:
-        """``tensor`` in this stage's place. All its uses in this stage share one crossing, and so one gradient."""
-        source = place_of(tensor)
-        if source == self.place:
-            return tensor
-        if not isinstance(source, Calls) and not isinstance(self.place, Calls) and not _is_ordinary(tensor):
-            return tensor.to(self.place)
-        needs_graph = tensor.requires_grad and torch.is_grad_enabled()
-        step = self.placement.step
-        crossed = step.crossed_weights(self.stage) if step and tensor.is_leaf else self._crossed
-        if needs_graph and (earlier := crossed.get(id(tensor))) and earlier.is_up_to_date():
-            return earlier.copy
-        codec = self._codec_for(tensor)
-        if not needs_graph:
-            crossing.fetch_its_gradient(tensor)
-        if not needs_graph and not isinstance(tensor, RemoteTensor) and not storage_of(tensor).resizable():
-            self.copies.forget(tensor)  # NumPy may have written to it.
-        [values] = self.copies.of([tensor], codec)
-        copy = cross(tensor, self.place, codec, values, step.next_turn() if step else None)
-        if torch.is_grad_enabled():
-            self.edits.crossed.append(record := Crossed(tensor, tensor.detach(), version_of(tensor), copy, codec))
-            if needs_graph:
-                crossed[id(tensor)] = record
-        return copy
-
-    def _forget(self, tensor: Tensor) -> None:
-        self.copies.forget(tensor)
-        storage, step = storage_of(tensor), self.placement.step
-        for crossed in [self._crossed, step.crossed_weights(self.stage)] if step else [self._crossed]:
-            for key in [key for key, earlier in crossed.items() if storage_of(earlier.tensor) is storage]:
-                del crossed[key]
-
-    def _codec_for(self, tensor: Tensor) -> str | None:
-        """Only activations are compressed. Beside a cut's lone output, one that needs no gradient may be a mask."""
-        placement = self.placement
-        if placement.compress is None or (self.stage == 0 and not placement.open_ends):
-            return None
-        if storage_of(tensor) is self._cut_output:
-            return placement.compress
-        is_activation = tensor.requires_grad and not isinstance(base_of(tensor), nn.Parameter)
-        return placement.compress if is_activation else None
-
-    def let_labels_join(self, output: Any) -> None:
-        """A worker that has the last stage also takes the loss, even though that is computed outside the model."""
-        if isinstance(self.place, Calls) and self.stage == len(self.placement.places) - 1:
-            for handle in filter(None, map(handle_of, distinct_tensors(output))):
-                handle.origin = max(handle.origin, Origin.OUTPUT)
-
-    def bring_outputs(self, output: Any, inputs: list[Any], home: torch.device) -> Any:
-        given = {id(value) for value in inputs if not isinstance(value, Tensor)}  # A cache stays the caller's object.
-        away = [t for t in distinct_tensors(output, given) if place_of(t) != home and not under_a_transform()]
-        codec = self.placement.compress if self.placement.open_ends else None
-        brought: dict[int, Tensor] = {}
-        for lossy in (True, False):
-            group = [t for t in away if bool(codec and (t.requires_grad or t is output)) == lossy]
-            values = crossing.copy_all(group, home, codec if lossy else None)
-            brought |= {id(t): cross(t, home, codec if lossy else None, v) for t, v in zip(group, values, strict=True)}
-        return map_tensors(lambda tensor: brought.get(id(tensor), tensor), output, tuple(given))
+        result = self.inputs.write(function, args, kwargs, targets)
+        if self._handed_over:
+            self._handed_over[-1].update()
+        return result
 
     def _is_a_weight(self, tensor: Tensor) -> bool:
         if not tensor.is_leaf:
@@ -272,10 +176,6 @@ class Route(UnseenMode):
 def _is_bookkeeping(tensor: Tensor) -> bool:
     """Masks, positions, labels and single numbers are worked on where they are, since Python often reads them next."""
     return not tensor.requires_grad and not (tensor.dim() and (tensor.is_floating_point() or tensor.is_complex()))
-
-
-def _is_ordinary(tensor: Tensor) -> bool:
-    return can_travel(tensor) and not under_a_transform()
 
 
 def run_routed(route: Route, stage: int, function: Callable[[], Any]) -> Any:
@@ -300,6 +200,5 @@ def run_routed(route: Route, stage: int, function: Callable[[], Any]) -> Any:
             current.route = outer
             placement.running -= 1
             pop_function_modes(depth)
-    route.edits.apply_to_copies()
-    route.leave_stage()
+    route.finish(result)
     return result

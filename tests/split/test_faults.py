@@ -339,9 +339,11 @@ def test_a_split_may_be_opened_while_another_thread_steps_an_optimizer(worker):
 
 
 def test_an_interrupt_at_any_call_leaves_no_stage_current(worker):
+    files = ("routing.py", "inputs.py", "current_stage.py", "wrappers.py")
+
     def interrupt_at(count):
         def on_event(frame, event, _):
-            in_routing = Path(frame.f_code.co_filename).name in ("routing.py", "current_stage.py", "wrappers.py")
+            in_routing = Path(frame.f_code.co_filename).name in files
             in_routing &= frame.f_code.co_name != "<genexpr>"  # Python drops what lands in one that is being closed.
             if in_routing and event == "call" and next(calls) == count:  # Python looks for signals there.
                 signal.raise_signal(signal.SIGINT)

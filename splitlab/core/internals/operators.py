@@ -123,6 +123,9 @@ def apply_settings(settings: tuple[Any, ...]) -> None:
             write(value)
 
 
+backward_retains_graph: Callable[[], bool] = C._autograd._get_current_graph_task_keep_graph
+
+
 def in_backward() -> bool:
     return C._current_graph_task_id() != -1
 
