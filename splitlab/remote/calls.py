@@ -70,6 +70,8 @@ class Calls:
         self.unused: list[Handle] = []
         """The handles of storages that have died here, and that the worker hasn't been told to free."""
         self.plans: dict[Any, Plan] = {}
+        self.uploaded: weakref.WeakValueDictionary[Any, Tensor] = weakref.WeakValueDictionary()
+        """Operands that were sent for one call, and that something still holds."""
         self.tenants: weakref.WeakSet[Tenant] = weakref.WeakSet()
         self.latency = 0.0
         """Seconds, one way."""

@@ -4,6 +4,7 @@ A view runs nowhere. Most operators find all their operands on one worker, and r
 slow way that is always right: copy the operands to one place, run it there, and copy back what it wrote.
 """
 
+import weakref
 from collections.abc import Iterable
 from typing import Any
 
@@ -11,8 +12,10 @@ import torch
 from torch import Tensor
 
 from ..core.internals import storages
+from ..core.internals.anatomy import base_of
 from ..core.internals.operators import aten, tree_map_only
 from ..core.internals.storages import as_subclass, no_dispatch, storage_of
+from ..core.internals.tensors import version_of
 from ..core.nest import map_operands, operands_in
 from . import crossing, transfer
 from .calls import LOCK, Calls
@@ -125,18 +128,26 @@ def _mixed(operator: RemoteOperator, args: Any, kwargs: Any) -> Any:
         # Writing the result back would show the worker what it is not to see. A weight belongs there all the same.
         transfer.bring_home(storage_of(tensor) for tensor in written if not _stays_put(tensor))
         return _here(operator, args, kwargs)
-    copies: dict[int, Tensor] = {}
-
-    def there(tensor: Tensor) -> Tensor:
-        if (handle := handle_of(tensor)) and handle.calls is calls:
-            return tensor
-        if id(tensor) not in copies:
-            crossing.fetch_its_gradient(tensor)
-            copies[id(tensor)] = transfer.upload(tensor, calls)
-        return copies[id(tensor)]
-
-    result = _compute(operator, *map_operands(there, args, kwargs))
+    away = {id(tensor): tensor for tensor in operands if crossing.place_of(tensor) is not calls}
+    for tensor in away.values():
+        crossing.fetch_its_gradient(tensor)
+    upload = transfer.upload if written else _upload_once
+    copies = {key: upload(tensor, calls) for key, tensor in away.items()}
+    # Backward will need them again, as it does a loss's labels. They stay for as long as the activation that they met.
+    for tensor in operands if torch.is_grad_enabled() and not written else ():
+        if id(tensor) not in copies and base_of(tensor).grad_fn is not None:
+            storage_of(tensor).met = copies
+    result = _compute(operator, *map_operands(lambda tensor: copies.get(id(tensor), tensor), args, kwargs))
     return _write_back(result, written, copies)
+
+
+def _upload_once(tensor: Tensor, calls: Calls) -> Tensor:
+    """A copy to read only: the earlier one, if the worker still has that and ``tensor`` hasn't changed."""
+    view = weakref.ref(storage_of(tensor)), layout_of(tensor), offset_of(tensor)
+    key = view, version_of(tensor), transfer.fingerprint(tensor)
+    if (copy := calls.uploaded.get(key)) is None:
+        copy = calls.uploaded[key] = transfer.upload(tensor, calls)
+    return copy
 
 
 def _stays_put(tensor: Tensor) -> bool:

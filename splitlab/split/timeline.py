@@ -112,7 +112,7 @@ class Step:
         self._opened_at = 0.0
         self._marks: dict[Worker, list[tuple[int, int, str, int | None]]] = {}
         self._turns: Iterator[int] | None = None
-        self._crossed: dict[int, dict[int, Any]] = {}
+        self._crossed: dict[int, dict[Any, Any]] = {}
         self._current: tuple[int, str, int | None] | None = None
 
     @contextlib.contextmanager
@@ -132,7 +132,7 @@ class Step:
     def next_turn(self) -> int | None:
         return next(self._turns) if self._turns else None
 
-    def crossed_weights(self, stage: int) -> dict[int, Any]:
+    def crossed_weights(self, stage: int) -> dict[Any, Any]:
         """A weight that two stages use crosses once for all micro-batches."""
         return self._crossed.setdefault(stage, {})
 

@@ -153,8 +153,8 @@ def test_traffic_is_the_activations_and_their_gradients(worker):
         split.step(x, y)
         split.sync()
         moved = split.traffic - before
-    # The labels go to the loss and to its backward, and about 20 calls in 6 messages take 3 kB.
-    assert 201_600 < moved.sent < 204_600 and 200_000 < moved.received < 201_000
+    # The labels take 800 bytes, and about 20 calls in 6 messages take 3 kB.
+    assert 200_800 < moved.sent < 203_800 and 200_000 < moved.received < 201_000
     assert moved.snapshots > 2 * 1500 * 4
 
 
@@ -173,7 +173,7 @@ def test_compression_shrinks_both_directions(worker, codec, share, error):
         split.sync()
         for ours, exact in zip(model.parameters(), plain.model.parameters(), strict=True):
             assert (ours.grad - exact.grad).norm() < error * exact.grad.norm()
-    assert max(moved.sent - 2 * y.nbytes, moved.received) < share * 200_000
+    assert max(moved.sent - y.nbytes, moved.received) < share * 200_000
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ import splitlab as sl
 from splitlab.remote.calls import Calls
 from tests import architectures
 from tests.oracle import assert_same_grads, assert_same_state
-from tests.split.training import Plain, adam, batch, mlp, split_of, train_both
+from tests.split.training import Plain, adam, batch, mlp, split_of, stored_on, train_both
 
 
 @pytest.fixture
@@ -257,3 +257,21 @@ def test_labels_stay_home_from_an_inplace_call_on_what_a_hook_kept(worker, sent)
         before, prototypes = len(sent), kept[0].new_zeros(3, 8).index_add_(0, y, kept[0])
         assert len(sent) == before
     assert prototypes.equal(torch.zeros(3, 8).index_add_(0, y, kept[0].cpu()))
+
+
+@pytest.mark.parametrize("edited", [False, True])
+@pytest.mark.parametrize("loss", [F.mse_loss, F.cross_entropy], ids=["mse", "soft labels"])
+def test_labels_go_to_the_last_stage_once_unless_they_are_edited(worker, sent, loss, edited):
+    plain = copy.deepcopy(model := mlp())
+    with sl.Split(model, "1", ["cpu", worker]):
+        for each in (plain, model):
+            torch.manual_seed(1)
+            value = loss(each(batch(13)[0]), y := torch.rand(13, 3))
+            if edited:
+                y.data.mul_(2)
+            value.backward()
+        assert sent.count((13, 3)) == 1 + edited
+        before = stored_on(worker)
+        del value
+        assert stored_on(worker) == before - 1  # Only the loss was left.
+    assert_same_grads(model, plain)
