@@ -34,6 +34,8 @@ class Mirror:
         # `original.data = other` gives it other memory, while its earlier views keep what it has now.
         self._source, self._target = original.detach(), copy.data
         self._version, self._fingerprint = version_of(original), fingerprint(original)
+        self.opposite: Mirror | None = None
+        """One from ``copy`` to ``original``, which mustn't take this one's writes for the user's."""
         self._after_assignment: Mirror | None = None
         self._updated_in: int | None = None
         self._is_saved_again = False
@@ -55,6 +57,8 @@ class Mirror:
             if (now := fingerprint(self._source)) != self._fingerprint:
                 self._fingerprint = now
                 pack(self._target).copy_(pack(self._copy_again(self._source)))
+                if self.opposite:
+                    self.opposite._fingerprint = fingerprint(self._target)
             self.follow_assignment()
         if self._after_assignment:
             self._after_assignment.update()
@@ -140,4 +144,6 @@ class KeptAlike:
         update_before_backward([*outputs, self.copy], self.mirrors)
 
     def _mirror_both(self) -> list[Mirror]:
-        return [Mirror(self.original, self.copy), Mirror(self.copy.detach(), self.original)]
+        there, back = Mirror(self.original, self.copy), Mirror(self.copy.detach(), self.original)
+        back.opposite = there
+        return [there, back]
