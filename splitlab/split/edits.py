@@ -9,6 +9,7 @@ changed, and copies it again if so.
 """
 
 import functools
+import weakref
 from collections.abc import Iterable
 from typing import Any
 
@@ -22,7 +23,8 @@ from ..core.internals.replay import running_pass
 from ..core.internals.storages import no_torch_function, storage_of
 from ..core.internals.tensors import version_of
 from ..remote.crossing import copy_to, place_of
-from ..remote.layout import pack
+from ..remote.layout import layout_of, offset_of, pack
+from ..remote.tensor import view_on
 from ..remote.transfer import fingerprint, numpy_may_write_to
 
 
@@ -30,9 +32,11 @@ class Mirror:
     """``copy``, which another place has of ``original``."""
 
     def __init__(self, original: Tensor, copy: Tensor, codec: str | None = None) -> None:
-        self.original, self.copy, self.codec = original, copy, codec
+        self.original, self.codec = original, codec
+        self.copy: Tensor | None = copy
         # `original.data = other` gives it other memory, while its earlier views keep what it has now.
-        self._source, self._target = original.detach(), copy.data
+        self._source = original.detach()
+        self._target_storage, self._target_layout = weakref.ref(storage_of(copy)), (layout_of(copy), offset_of(copy))
         self._version, self._fingerprint = version_of(original), fingerprint(original)
         self.opposite: Mirror | None = None
         """One from ``copy`` to ``original``, which mustn't take this one's writes for the user's."""
@@ -44,28 +48,28 @@ class Mirror:
         """In the ordinary way, after which PyTorch refuses to use a tensor that it has saved."""
         return version_of(self._source) != self._version
 
-    def is_up_to_date(self) -> bool:
-        """For forward, where a write through ``.data`` is a call that the route sees."""
-        if self.changed_in_place() or self._was_assigned():
-            return False
-        return not numpy_may_write_to(self._source) or fingerprint(self._source) == self._fingerprint
+    def reusable_copy(self) -> Tensor | None:
+        """None if the original has changed. This is for forward, where the route sees a write through ``.data``."""
+        edited = numpy_may_write_to(self._source) and fingerprint(self._source) != self._fingerprint
+        return None if edited or self.changed_in_place() or self._was_assigned() else self.copy
 
     def update(self) -> None:
         if self.changed_in_place():
             return
         with no_torch_function():
-            if (now := fingerprint(self._source)) != self._fingerprint:
-                self._fingerprint = now
-                pack(self._target).copy_(pack(self._copy_again(self._source)))
+            storage = self._target_storage()  # None if nothing has saved the copy.
+            if storage is not None and (now := fingerprint(self._source)) != self._fingerprint:
+                self._fingerprint, target = now, view_on(storage, *self._target_layout)
+                pack(target).copy_(pack(self._copy_again(self._source, target)))
                 if self.opposite:
-                    self.opposite._fingerprint = fingerprint(self._target)
+                    self.opposite._fingerprint = fingerprint(target)
             self.follow_assignment()
         if self._after_assignment:
             self._after_assignment.update()
 
     def follow_assignment(self) -> None:
-        if self._was_assigned():
-            self.copy.data = self._copy_again(self.original)
+        if self.copy is not None and self._was_assigned():
+            self.copy.data = self._copy_again(self.original, self.copy)
             later = Mirror(self.original, self.copy, self.codec)
             self.drop_graphs()
             self._after_assignment = later
@@ -78,18 +82,18 @@ class Mirror:
 
     def drop_graphs(self) -> None:
         """From now on, follow the memory and not the tensors. A node whose hook led back to it would never be freed."""
-        self.original, self.copy = self._source, self._target
+        self.original, self.copy = self._source, None
         if self._after_assignment:
             self._after_assignment.drop_graphs()
 
     def _was_assigned(self) -> bool:
-        now, before = ((storage_of(t), t.storage_offset(), t.stride()) for t in (self.original, self._source))
+        now, before = ((storage_of(t), offset_of(t), t.stride()) for t in (self.original, self._source))
         return now != before
 
-    def _copy_again(self, tensor: Tensor) -> Tensor:
-        values = copy_to(tensor, place_of(self._target), self.codec)
+    def _copy_again(self, tensor: Tensor, outdated: Tensor) -> Tensor:
+        values = copy_to(tensor, place_of(outdated), self.codec)
         # The nodes that create_graph=True makes have no hook, and may have read the copy already.
-        if self._is_saved_again and not values.equal(self._target):
+        if self._is_saved_again and not values.equal(outdated):
             raise SplitlabError(
                 f"a tensor of shape {tuple(tensor.shape)} that crossed a cut was edited through .data or NumPy after "
                 "a backward pass with create_graph=True had used its copy. Edit a clone, or edit it after backward."

@@ -43,8 +43,8 @@ class StageInputs:
             return tensor.to(self.place)
         needs_graph = tensor.requires_grad and torch.is_grad_enabled()
         crossed = self._crossed_weights if needs_graph and tensor.is_leaf else self._crossed
-        if (earlier := crossed.get((id(tensor), needs_graph))) and earlier.is_up_to_date():
-            return earlier.copy
+        if (earlier := crossed.get((id(tensor), needs_graph))) and (copy := earlier.reusable_copy()) is not None:
+            return copy
         if not needs_graph:
             fetch_its_gradient(tensor)
         codec, step = self._codec_for(tensor), self.placement.step

@@ -33,5 +33,7 @@ def bring_back(output: Any, inputs: Iterable[Any], home: torch.device, codec: st
             copy = copies[id(tensor)] = cross(tensor, home, code, values)
             if copy.grad_fn and base_of(tensor).grad_fn and can_travel(tensor):
                 # Here the caller may edit the copy, and the last layer may have saved the tensor itself.
-                update_before_backward([copy], [Mirror(copy.detach(), tensor)])
+                mirror = Mirror(copy, tensor)
+                mirror.drop_graphs()
+                update_before_backward([copy], [mirror])
     return map_tensors(lambda tensor: copies.get(id(tensor), tensor), output, given)
