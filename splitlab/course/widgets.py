@@ -84,6 +84,12 @@ class PlotExplorer(Panel):
             _status.set(None)
 
 
+def fix_margins(plot: Plot, **margins: float) -> None:
+    """Place the axes as ``subplots_adjust`` does. Finding room for their labels would take half of the time to draw."""
+    plot.set_layout_engine(None)
+    plot.subplots_adjust(**margins)
+
+
 def reported(items: Iterable[T], total: int, label: str) -> Iterator[T]:
     """Go through the steps of slow work. If a :class:`PlotExplorer` is waiting for it, that shows a progress bar."""
     for done, item in enumerate(items):

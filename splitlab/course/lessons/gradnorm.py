@@ -15,10 +15,11 @@ from ...probes.memory import Memory, track_memory
 from ..data import mnist1d
 from ..exercises import LAST_LINE, exercise, factor_between, gradient_of, reject, require, same_gradients
 from ..torch_errors import SECOND_BACKWARD
-from ..widgets import PlotExplorer
+from ..widgets import PlotExplorer, fix_margins
 from .gradnorm_models import TrainingRun, TwoTasks, dense_prediction, train
 
-WIDGET_STEPS = 600  # Enough to show what the lesson's longer runs do, and each move waits for two.
+# Each move waits for two runs. With weights that move twice as fast, these show what the lesson's longer ones do.
+WIDGET_STEPS, _WIDGET_LR = 400, 0.05
 _COLOURS = {"digit": palette.BLUE, "redraw": palette.ORANGE}
 
 
@@ -37,10 +38,11 @@ def memory_curves(memories: Mapping[str, Memory]) -> Plot:
 
 def compare(alpha: float, scale: float) -> Plot:
     """A run with GradNorm beside one on the plain sum."""
-    balanced, equal = train(scale, alpha, WIDGET_STEPS), train(scale, None, WIDGET_STEPS)
+    balanced, equal = train(scale, alpha, WIDGET_STEPS, _WIDGET_LR), train(scale, None, WIDGET_STEPS)
     assert balanced.gradnorm is not None
     history = balanced.gradnorm.history
     plot, (weights, norms, accuracy, error) = figure(1, 4, size=(9, 2.9), sharex=True)
+    fix_margins(plot, left=0.06, right=0.98, bottom=0.17, top=0.79, wspace=0.36)
     steps = [record.step for record in history]
     for task, colour in _COLOURS.items():
         weights.semilogy(steps, [record.weights[task] for record in history], color=colour, label=task)
@@ -58,7 +60,7 @@ def compare(alpha: float, scale: float) -> Plot:
     for ax, title in zip(plot.axes, titles, strict=True):
         ax.set_title(title, fontsize=10)
         ax.set_xlabel("step")
-    plot.legend(loc="outside upper center", ncols=4, frameon=False)
+    plot.legend(loc="upper center", ncols=4, frameon=False)
     return plot
 
 

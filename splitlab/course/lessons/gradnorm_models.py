@@ -69,11 +69,11 @@ class TrainingRun(NamedTuple):
 
 
 @functools.lru_cache(maxsize=64)
-def train(scale: float, alpha: float | None, steps: int | None = None) -> TrainingRun:
-    """Train :class:`TwoTasks` with GradNorm, or on the plain sum if ``alpha`` is None."""
+def train(scale: float, alpha: float | None, steps: int | None = None, lr: float = 0.025) -> TrainingRun:
+    """Train :class:`TwoTasks` with GradNorm, or on the plain sum if ``alpha`` is None. ``lr`` is GradNorm's."""
     data, model, steps = mnist1d(), TwoTasks(scale), steps or STEPS
     optimizer = torch.optim.Adam(model.parameters(), lr=0.01, betas=(0.9, 0.95), fused=True)
-    run = TrainingRun([], [], [], None if alpha is None else GradNorm(model.shared, alpha))
+    run = TrainingRun([], [], [], None if alpha is None else GradNorm(model.shared, alpha, lr=lr))
     label = "training on the plain sum" if alpha is None else "training with GradNorm"
     for step, (x, y) in enumerate(reported(batches(data.x, data.y, 64, steps), steps, label), start=1):
         _learn(optimizer, run.gradnorm, model(x, y))

@@ -15,6 +15,7 @@ from matplotlib.ticker import LogLocator
 from torch import Tensor, nn
 
 from ...core import palette
+from ...core.collector import collector_paused
 from ...core.nest import tensors_in
 from ...core.style import Plot, figure
 from ...core.text import format_bytes
@@ -23,7 +24,7 @@ from ..data import seeded
 from ..diagrams import arrow, label, layer
 from ..exercises import LAST_LINE, Where, exercise, last_line_of, reject, require, require_number, same_gradients
 from ..models import ResNet18, lenet
-from ..widgets import PlotExplorer, reported
+from ..widgets import PlotExplorer, fix_margins, reported
 
 
 def _mlp() -> nn.Module:
@@ -32,12 +33,12 @@ def _mlp() -> nn.Module:
 
 MODELS: dict[str, tuple[Callable[[], nn.Module], tuple[int, ...]]] = {
     "LeNet": (lenet, (1, 28, 28)),
-    "ResNet-18, quarter width": (functools.partial(ResNet18, width=16), (3, 64, 64)),
-    "ResNet-18": (ResNet18, (3, 64, 64)),
+    "ResNet-18, quarter width": (functools.partial(ResNet18, width=16), (3, 48, 48)),
+    "ResNet-18": (ResNet18, (3, 48, 48)),
     "wide MLP": (_mlp, (784,)),
 }
 _SLOWEST, _FASTEST = 1e8, 1e12
-_LONG_STEP = 0.1  # Seconds. A shorter step is timed twice, since one interruption could double it.
+_LONG_STEP = 0.05  # Seconds. A shorter step is timed twice, since one interruption could double it.
 _COLOURS = {"saved": palette.PURPLE, "inputs": palette.GREEN}
 _NAMES = {"saved": "send what was saved", "inputs": "send the input"}
 
@@ -81,8 +82,8 @@ def measure(model: str, rows: int) -> dict[str, Cost]:
     weights = sum(parameter.nbytes for parameter in network.parameters())
     costs: dict[str, list[Cost]] = {way: [] for way in WAYS}
     sgd = functools.partial(torch.optim.SGD, lr=0.01)
-    with Relay(network, ["cpu", "cpu"], F.cross_entropy, sgd, snapshot_share=0) as relay:
-        relay.step(x[:2], y[:2])  # The first step also makes the optimizer, so it isn't timed.
+    with Relay(network, ["cpu", "cpu"], F.cross_entropy, sgd, snapshot_share=0) as relay, collector_paused():
+        relay.step(x, y)  # The first step also makes the optimizer and picks kernels for this shape, so it isn't timed.
         for way in reported(WAYS * 2, 2 * len(WAYS), f"timing {model}"):
             if costs[way] and costs["saved"][0].seconds > _LONG_STEP:
                 break
@@ -115,6 +116,7 @@ def verdict_on(costs: dict[str, Cost]) -> str:
 def draw(model: str, rows: int) -> Plot:
     costs = measure(model, rows)
     plot, (size, speed) = figure(1, 2, size=(9, 3.2))
+    fix_margins(plot, left=0.02, right=0.97, bottom=0.16, top=0.9, wspace=0.22)
     for at, (way, cost) in enumerate(costs.items()):
         size.barh(at, cost.sent / 1e6, color=_COLOURS[way], height=0.5)
         size.barh(at, cost.returned / 1e6, left=cost.sent / 1e6, color=palette.GREY, height=0.5)
