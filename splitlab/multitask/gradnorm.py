@@ -8,12 +8,10 @@ This is the recipe of lesson 7, for each step of training::
     weights = update(weights, losses, norms)                                             # 3. pull more evenly
 
 ``GradNorm.forward`` does step 1, in one backward pass where the recipe takes several: ``tracker.py`` shows how.
-``GradNorm.step`` does steps 2 and 3, with micro-batches added up in ``window.py`` and the formula in ``rule.py``.
+``GradNorm.step`` does steps 2 and 3, with micro-batches kept in ``pending.py`` and the formula in ``rule.py``.
 """
 
 import io
-import math
-import warnings
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -25,12 +23,12 @@ from ..core.autocast import without_autocast
 from ..core.errors import SplitlabError
 from ..core.internals.engine import allow_missing_extra_state, compiler_disabled, is_replica
 from ..core.state import check_stamp, stamp
-from ..core.text import listing
 from . import optimizers, rule
 from .balance import Balance, Record, checked_number, positive_by_name
 from .heads import Head, backward_by_head
+from .pending import Pending
 from .ranks import check_agreement, names_on_all_ranks, ranks
-from .tasks import Loss, Losses, Name, Shared, by_name, is_list, is_scalar_loss, read_loss, read_losses, tensors_of
+from .tasks import Loss, Losses, Name, Shared, by_name, check_sign, is_list, is_scalar_loss, read_losses, tensors_of
 from .weighted_sum import measured_sum
 from .window import Measurement, Window
 
@@ -38,8 +36,6 @@ if TYPE_CHECKING:
     from ..core.style import Plot
 
 _VERSION = 2
-_HUGE = 1e150  # Its square is still finite.
-_PATIENCE = 30  # Batches in a row with no step. A GradScaler finds its scale in fewer.
 
 
 class GradNorm(nn.Module):
@@ -84,12 +80,10 @@ class GradNorm(nn.Module):
         if not (group is None or group is False or hasattr(group, "rank")):
             raise TypeError(f"group is {group!r:.60}. Pass a process group, None for all ranks, or False for none.")
         self.group = group
-        self.skipped = 0
         self._first_losses = positive_by_name(first_losses, "first_losses")
         start = positive_by_name(weights, "weights")
         self._balance = Balance.starting(start, self._first_losses, is_list(weights)) if start else Balance()
-        self._window: Window | None = None  # The backward passes since the last update.
-        self._batches_without_a_step = 0
+        self._pending = Pending()
         self._loaded_without_state = False
         allow_missing_extra_state(self)
         optimizers.watch_for_wrappers()
@@ -105,24 +99,23 @@ class GradNorm(nn.Module):
             return self._sum_for_evaluation(losses)
         balance, present = self._read(losses)
         # Step 1. Backward through this sum notes each task's gradient at `shared`, to keep until the optimizer steps.
-        start = partial(self._start_pass, balance.weights, keep=True)
-        total = measured_sum(present, balance.weights, tensors_of(self._shared), start, self._await_step)
+        shared = tensors_of(self._shared)
+        start = partial(self._pending.start, shared, balance.weights, keep=True)
+        total = measured_sum(present, balance.weights, shared, start, self._await_step)
         self._balance = balance
         return total
 
     def step(self) -> None:
         """Update the weights from the backward passes since the last update. An optimizer's step calls this for you."""
-        if (window := self._window) is None:
+        if self._pending.window is None:
             return
         balance, group = self._balance, ranks(self.group)
         if group is not None:
             check_agreement(tensors_of(self._shared), balance.weights.values(), self.group)
-        self._window, self._batches_without_a_step = None, 0
 
         # Step 2: the loss and the gradient norm of each task that had labels.
-        with torch.no_grad(), without_autocast():
-            losses, norms = window.close(list(balance.tasks), group)
-        if not losses or not self._are_finite(losses, norms, window.scaled):
+        losses, norms = self._pending.take(list(balance.tasks), group)
+        if not losses:
             return
 
         # Step 3: their next weights.
@@ -162,26 +155,10 @@ class GradNorm(nn.Module):
         ``features`` and returns its task's loss, or None.
         """
         balance, given = self._match(by_name(heads, "heads"), is_list(heads))
-        for name, head in given.items():
-            if not callable(head):
-                raise TypeError(
-                    f"the head of task {name!r} is a {type(head).__name__}. Pass a callable from the features to the "
-                    "loss, or pass finished losses to GradNorm.backward."
-                )
-
-        detached: dict[Name, Tensor] = {}
-
-        def run_head(name: Name, features: Any) -> Loss | None:
-            loss = read_loss(name, given[name](features))
-            self._check_sign(name, loss)
-            if loss is not None:
-                detached[name] = loss.tensor.detach()
-            return loss
-
         found = self._measurement(balance, update, scaler)
-        backward_by_head(features, {name: partial(run_head, name) for name in given}, found)
+        losses = backward_by_head(features, given, found, allow_negative=not self.alpha)
         self._finish(balance, found, update)
-        return balance.keyed(detached)
+        return balance.keyed(losses)
 
     def _measurement(self, balance: Balance, update: bool, scaler: Any) -> Measurement:
         """An empty one, for a backward pass of our own."""
@@ -190,71 +167,31 @@ class GradNorm(nn.Module):
             raise TypeError(f"scaler is {scaler!r:.60}. Pass a torch.amp.GradScaler, or None.")
         scale = 1.0 if scaler is None else scaler.scale(torch.ones((), device=shared[0].device)).item()
         factors = {name: weight * scale for name, weight in balance.weights.items()}
-        return self._start_pass(factors, keep=not update or ranks(self.group) is not None)
+        return self._pending.start(shared, factors, 1.0, keep=not update or ranks(self.group) is not None)
 
     def _finish(self, balance: Balance, found: Measurement, update: bool) -> None:
         """Only when such a pass has gone well does anything here change."""
         self._balance = balance
-        self._add(found).scaled = found.factors != balance.weights
+        self._pending.add(found).scaled = found.factors != balance.weights
         if update:
             self.step()
 
-    def _add(self, found: Measurement) -> Window:
-        window = self._window = self._window or Window()
-        with torch.no_grad(), without_autocast():
-            window.add(found)
-        return window
-
-    def _are_finite(self, losses: dict[Name, float], norms: dict[Name, float], scaled: bool) -> bool:
-        broken = [name for name, loss in losses.items() if not (abs(loss) < _HUGE and norms[name] < _HUGE)]
-        self.skipped += bool(broken)
-        # A GradScaler lets gradients overflow on purpose, now and then.
-        if broken and not (scaled and all(map(math.isfinite, losses.values()))):
-            warnings.warn(
-                f"the loss or gradient of task {listing(map(repr, broken))} isn't finite, so GradNorm's weights "
-                "stay as they are. For a task with no labels in this batch, pass None.",
-                RuntimeWarning,
-                stacklevel=3,
-            )
-        return not broken
-
-    # When somebody else calls backward, the tasks' gradients live as long as `.grad` does: they add up from pass to
-    # pass, an optimizer's step uses them, and clearing `.grad` without a step throws them away.
-
-    def _start_pass(self, factors: Mapping[Name, float], scale: float = 1.0, *, keep: bool) -> Measurement:
-        shared = tensors_of(self._shared)
-        if self._window and self._window.awaits_step and not any(p.grad is not None and p.grad.any() for p in shared):
-            self._skip()
-        return Measurement(factors, shared, keep or self._window is not None, scale)
+    # When somebody else calls backward, the update waits for an optimizer's step.
 
     def _await_step(self, found: Measurement) -> None:
-        self._add(found).awaits_step = True
+        self._pending.add(found).awaits_step = True
         optimizers.listen(self, GradNorm._see_step)
 
     def _see_step(self, optimizer: torch.optim.Optimizer) -> None:
-        if self._window is None or not self._window.awaits_step:
-            return
-        if (note := optimizers.note_in(optimizer, tensors_of(self._shared))) is None:
+        if not self._pending.awaits_step or (note := optimizers.note_in(optimizer, tensors_of(self._shared))) is None:
             return
         if self._loaded_without_state and not self._balance.updates:
             optimizers.check_resumed(note, self.weights)
         if getattr(optimizer, "found_inf", False):  # A GradScaler tells a fused optimizer so, and lets it do nothing.
-            self._skip()
+            self._pending.discard()
         else:
             self.step()
         note["weights"] = self.weights
-
-    def _skip(self) -> None:
-        self.skipped += bool(self._window and self._window.losses)
-        self._window = None
-        self._batches_without_a_step += 1
-        if self._batches_without_a_step == _PATIENCE:
-            warnings.warn(
-                f"no optimizer that holds `shared` has stepped for {_PATIENCE} batches, so GradNorm's weights haven't "
-                "moved. If you update the parameters in another way, call gradnorm.step() there.",
-                RuntimeWarning,
-                stacklevel=2,
-            )
 
     # Reading the losses.
 
@@ -265,7 +202,7 @@ class GradNorm(nn.Module):
             )
         given = read_losses(losses)
         for name, loss in given.items():
-            self._check_sign(name, loss)
+            check_sign(name, loss, allow_negative=not self.alpha)
         return self._match(given, is_list(losses))
 
     def _match(self, given: dict[Name, Any], as_list: bool) -> tuple[Balance, dict[Name, Any]]:
@@ -276,13 +213,6 @@ class GradNorm(nn.Module):
             balance = Balance.starting(dict.fromkeys(names, 1.0), self._first_losses, as_list)
         balance.check_names(given, as_list)
         return balance, {name: given[name] for name in balance.tasks if given.get(name) is not None}
-
-    def _check_sign(self, name: Name, loss: Loss | None) -> None:
-        if loss is not None and self.alpha and -math.inf < loss.value < 0:
-            raise ValueError(
-                f"the loss of task {name!r} is negative ({loss.value:.4g}), so it has no training rate. Add a "
-                "constant that keeps it positive, which changes no gradient, or pass alpha=0, which needs no rates."
-            )
 
     def _sum_for_evaluation(self, losses: Losses) -> Tensor:
         """This may come before any training, and on one rank alone, so it neither names the tasks nor waits."""
@@ -303,6 +233,11 @@ class GradNorm(nn.Module):
     def history(self) -> list[Record]:
         """At most 1,000 evenly spaced updates, the latest last. All fields but ``step`` are keyed like the losses."""
         return list(self._balance.history)
+
+    @property
+    def skipped(self) -> int:
+        """The updates that were left out, for a NaN or for gradients that were cleared without a step."""
+        return self._pending.skipped
 
     def plot(self) -> "Plot":
         """The weights, the weighted gradient norms and the training rates so far."""
@@ -326,7 +261,7 @@ class GradNorm(nn.Module):
             "skipped": self.skipped,
             "first_losses": dict(self._first_losses),
             "balance": self._balance.state(),
-            "window": self._window and self._window.state(),
+            "window": self._pending.window and self._pending.window.state(),
         }
 
     def load_state_dict(self, state: Mapping[str, Any], strict: bool = True, assign: bool = False) -> None:
@@ -340,9 +275,9 @@ class GradNorm(nn.Module):
             raise ValueError(
                 f"this GradNorm state has no {error} entry. Pass all that state_dict() returned."
             ) from None
-        self._balance, self._window = balance, window
-        self.alpha, self.lr, self.skipped, self._first_losses = rest
-        if window and window.awaits_step:
+        self._balance, self._pending.window = balance, window
+        self.alpha, self.lr, self._pending.skipped, self._first_losses = rest
+        if self._pending.awaits_step:
             optimizers.listen(self, GradNorm._see_step)
 
     def get_extra_state(self) -> Tensor:

@@ -18,15 +18,23 @@ from ..core.internals.replay import Grads, checkpoint_holders, is_users_function
 from ..core.walk import walk
 from .nodes import backward_of
 from .routes import SHARED, Edge, Routes, edge_of
-from .tasks import Loss, Name, check_paths
+from .tasks import Name, check_paths, check_sign, read_loss
 from .tracker import Tracker
 from .window import Measurement
 
 Head = Callable[[Any], Tensor | None]
 
 
-def backward_by_head(features: Any, heads: Mapping[Name, Callable[[Any], Loss | None]], found: Measurement) -> None:
-    """Backpropagate the weighted losses that ``heads`` compute from ``features``, and fill ``found``."""
+def backward_by_head(
+    features: Any, heads: Mapping[Name, Head], found: Measurement, allow_negative: bool
+) -> dict[Name, Tensor]:
+    """Backpropagate the weighted losses that ``heads`` compute from ``features``, fill ``found``, and return them."""
+    for name, head in heads.items():
+        if not callable(head):
+            raise TypeError(
+                f"the head of task {name!r} is a {type(head).__name__}. Pass a callable from the features to the "
+                "loss, or pass finished losses to GradNorm.backward."
+            )
     if not (sources := grad_sources(features)):
         raise ValueError("nothing in `features` requires a gradient. Pass the trunk's output, not detached.")
     edges, ends = [edge_of(source) for source in sources], found.receivers()
@@ -34,14 +42,16 @@ def backward_by_head(features: Any, heads: Mapping[Name, Callable[[Any], Loss | 
     tracker, trunk, early = Tracker(routes, ends), set(routes.nodes), _early_backwards(routes, found)
     found.keep |= bool(routes.reentrant)  # Each inner pass may bring a parameter more.
     totals: list[Tensor | None] = [None] * len(sources)
+    losses: dict[Name, Tensor] = {}
 
     def run_head(task: Name) -> None:
         """A function of its own, so that nothing of this head outlives it."""
         cut = Boundary(features)
-        if (loss := heads[task](cut.value)) is None:
+        if (loss := read_loss(task, heads[task](cut.value))) is None:
             return
+        check_sign(task, loss, allow_negative)
         _check_apart(task, loss.tensor, trunk)
-        found.losses[task] = loss.value
+        losses[task], found.losses[task] = loss.tensor.detach(), loss.value
         with without_autocast():
             loss.tensor.backward(loss.tensor.new_tensor(found.factors[task]).view_as(loss.tensor))
         for index, grad in enumerate(cut.take_grads()):
@@ -73,6 +83,7 @@ def backward_by_head(features: Any, heads: Mapping[Name, Callable[[Any], Loss | 
     with without_autocast(), tracker.following():
         continue_backward(sources, totals)
     check_paths(found.losses, found.reached)
+    return losses
 
 
 def _early_backwards(routes: Routes, found: Measurement) -> dict[Node, Any]:

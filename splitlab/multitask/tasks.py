@@ -1,5 +1,6 @@
 """What users pass in: losses or heads by name or position, and the shared parameters."""
 
+import math
 from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -82,6 +83,14 @@ def is_scalar_loss(name: Name, loss: Any) -> bool:
     if loss.numel() != 1:
         raise ValueError(f"the loss of task {name!r} has shape {tuple(loss.shape)}. Make it a scalar, as with .mean().")
     return True
+
+
+def check_sign(name: Name, loss: Loss | None, allow_negative: bool) -> None:
+    if loss is not None and not allow_negative and -math.inf < loss.value < 0:
+        raise ValueError(
+            f"the loss of task {name!r} is negative ({loss.value:.4g}), so it has no training rate. Add a "
+            "constant that keeps it positive, which changes no gradient, or pass alpha=0, which needs no rates."
+        )
 
 
 def check_paths(values: Mapping[Name, float], reached: Collection[Name] | None = None) -> None:
