@@ -18,7 +18,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from ..core.internals.arrivals import Arrival, in_backward, in_evaluation, on_gradient
+from ..core.internals.arrivals import ArrivedGrad, in_backward, in_evaluation, on_gradient
 from ..core.internals.observing import in_transform
 from ..core.nest import named_in
 from ..core.unwatched import is_unwatched
@@ -51,7 +51,7 @@ class ForwardPass:
 class ModuleOutputs:
     """``enter`` and ``leave`` are module hooks. They have ``arrive`` called for each output's gradient."""
 
-    def __init__(self, arrive: Callable[[Watched, Arrival], None]) -> None:
+    def __init__(self, arrive: Callable[[Watched, ArrivedGrad], None]) -> None:
         self.arrive = arrive
         self.wanted: set[str] = set()  # The names of the modules to show.
         self.now = 0  # How many gradients have arrived.
@@ -105,14 +105,14 @@ class ModuleOutputs:
             for _, row in first_runs:
                 row.requires_grad = True
 
-            def reach_latest(arrival: Arrival) -> None:
+            def reach_latest(arrival: ArrivedGrad) -> None:
                 if first_runs:
                     self._reach(*first_runs.pop(), arrival)
 
             last_pass, _ = first_runs[-1]
             last_pass.handles += on_gradient(tensor, reach_latest)
 
-    def _reach(self, reached: ForwardPass, row: Watched, arrival: Arrival) -> None:
+    def _reach(self, reached: ForwardPass, row: Watched, arrival: ArrivedGrad) -> None:
         self.arrive(row, arrival)
         self._heard[reached.root] = self.now
         if not reached.reached:

@@ -13,7 +13,7 @@ from torch.nn.modules.lazy import LazyModuleMixin
 
 from ..core.errors import did_you_mean
 from ..core.internals.anatomy import shape_of
-from ..core.internals.arrivals import Arrival, has_values, on_gradient
+from ..core.internals.arrivals import ArrivedGrad, has_values, on_gradient
 from ..core.nest import named_in, tensors_in
 from ..core.text import listing
 from ..graphs.hooks import hook_calls
@@ -231,7 +231,7 @@ class Watch(Mapping[str, Tensor | None]):
         for row, parameter in waiting:
             self._hook(row, parameter)
 
-    def _arrive(self, row: Watched, arrival: Arrival) -> None:
+    def _arrive(self, row: Watched, arrival: ArrivedGrad) -> None:
         vars(self).pop("_rows", None)
         self._outputs.now += 1
         grad, row.via_base = arrival

@@ -15,7 +15,7 @@ from .replay import running_pass
 from .tensors import version_of
 
 
-class Arrival(NamedTuple):
+class ArrivedGrad(NamedTuple):
     grad: Tensor | None  # None if it is batched, since that can't be read or kept.
     via_base: bool
 
@@ -42,7 +42,7 @@ def has_values(tensor: Tensor) -> bool:
     return not (tensor.is_meta or isinstance(tensor, FakeTensor))
 
 
-def on_gradient(tensor: Tensor, hear: Callable[[Arrival], None]) -> list[RemovableHandle]:
+def on_gradient(tensor: Tensor, hear: Callable[[ArrivedGrad], None]) -> list[RemovableHandle]:
     """Call ``hear`` with the gradient of the values that ``tensor`` holds now. The tensor is not kept alive.
 
     An in-place change of a view takes the view's node out of the graph, and any hook with it. A linear layer's output
@@ -55,7 +55,7 @@ def on_gradient(tensor: Tensor, hear: Callable[[Arrival], None]) -> list[Removab
 
         def call(grad: Tensor | None) -> None:
             if grad is not None and applies() and not is_unwatched.get():
-                hear(Arrival(None if is_batched(grad) else read(grad.detach()), via_base=watched_is_base))
+                hear(ArrivedGrad(None if is_batched(grad) else read(grad.detach()), via_base=watched_is_base))
 
         if watched.grad_fn is not None:
             touched(watched.grad_fn)
