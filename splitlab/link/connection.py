@@ -30,12 +30,9 @@ class Reply:
     def __init__(self, connection: "Connection") -> None:
         self.connection = connection
         self.outcome: tuple[bool, Any] | None = None
+        """Whether the request failed, and its value. None until the connection has collected them."""
         self.calls_before = 0
         """For the sender's own use."""
-
-    def done(self) -> bool:
-        """As of the connection's last ``collect``."""
-        return self.outcome is not None
 
     def result(self) -> Any:
         while self.outcome is None:

@@ -37,13 +37,6 @@ def decode(header: bytes, body: memoryview) -> Any:
     return _Decoder(body).decode(json.loads(header))
 
 
-def is_plain(value: Any) -> bool:
-    """Whether ``value`` is only tensors, numbers, text and built-in containers, which a reply carries unchanged."""
-    if type(value) in _TAGS:
-        return all(map(is_plain, value.items() if isinstance(value, dict) else value))
-    return type(value) in ATOMS or isinstance(value, Tensor | np.number | torch.dtype)
-
-
 class _Encoder:
     def __init__(self) -> None:
         self.buffers: list[memoryview] = []

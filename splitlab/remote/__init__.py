@@ -13,7 +13,7 @@ optimizers need no code here. They run where they always do, and only their oper
     dispatch.py   where each operator runs
     plans.py      the shapes of an operator's results, known without waiting for them
     calls.py      the queue of calls to one worker, and its errors
-    executor.py   the worker's side of that queue
+    executor.py   the worker's side of that queue; store.py has its storages, and runner.py runs its operators
     transfer.py   copying values to a worker and back
     crossing.py   the same as a differentiable step: values go, their gradient comes back
     current_stage.py   which stage of a model is running, and so what its worker may be sent

@@ -12,6 +12,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
+import torch
 from torch import Tensor
 
 from ..core.errors import SplitlabError
@@ -55,10 +56,10 @@ class Tenant(Protocol):
 
 
 class Calls:
-    """A call is a tuple: the name of one of the executor's methods, and its arguments."""
+    """A call is a tuple: the name of one of the `Executor`'s methods, and its arguments."""
 
-    def __init__(self, connection: "Connection", device: Any) -> None:
-        self.connection, self.name, self.device = connection, connection.name, device
+    def __init__(self, connection: "Connection") -> None:
+        self.connection, self.device = connection, torch.device("cpu")
         self.number = next(
             number for number in itertools.count(1) if number not in _open or _open[number].connection.lost
         )
@@ -75,8 +76,8 @@ class Calls:
         self.tenants: weakref.WeakSet[Tenant] = weakref.WeakSet()
         self.latency = 0.0
         """Seconds, one way."""
-        self.draws_by_seed = device.type != "cpu"
-        """Whether the worker draws other random numbers than this process would, from a seed that this one draws."""
+        self.overlaps = False
+        """Whether it is to compute one micro-batch while this process begins the next."""
         self.round_trips = 0
         self.waits: deque[tuple[float, float]] = deque(maxlen=256)
         """When the latest waits for a reply began and ended."""
@@ -143,9 +144,9 @@ class Calls:
 
     def wait(self, reply: "Reply") -> Any:
         with self._watching():
-            if not reply.done():
+            if reply.outcome is None:
                 self.connection.collect()
-            if not reply.done():
+            if reply.outcome is None:
                 start = time.perf_counter()
                 reply.result()
                 self.round_trips += 1
@@ -234,7 +235,7 @@ class Calls:
             return reply
 
     def _error_for(self, failure: dict[str, Any]) -> RemoteError:
-        error = rebuild(failure, self.name)
+        error = rebuild(failure, self.connection.name)
         if not self._errors_wait and failure["number"] > self._failures:  # Several replies may bring the same one.
             self._failures = failure["number"]
             error.spoiled = [

@@ -75,13 +75,11 @@ def copy_all(tensors: Sequence[Tensor], place: Place, codec: str | None = None) 
         away = [tensor for tensor in batch if remote.handle_of(tensor)]
         fetched = iter(transfer.start_fetch(away, codec)() if away else ())
         for tensor in batch:
-            if remote.handle_of(tensor):
-                values = next(fetched)
-            elif place == tensor.device:
-                values = transfer.copy_here(tensor)
+            values = next(fetched) if remote.handle_of(tensor) else transfer.fetch(tensor)
+            if isinstance(place, Calls):
+                copies.append(transfer.upload(values, place, codec))
             else:
-                values = transfer.fetch(tensor)
-            copies.append(transfer.upload(values, place, codec) if isinstance(place, Calls) else values.to(place))
+                copies.append(transfer.copy_here(values) if place == place_of(tensor) else values.to(place))
     return copies
 
 
@@ -107,9 +105,8 @@ class Arrival(torch.autograd.Function):
 
 def _send_gradient(grad: Tensor, place: Place, codec: str | None) -> Tensor:
     """It goes by a crossing of its own, so that it can be differentiated again."""
-    if isinstance(place, Calls) and (place.connection.lost or not transfer.can_travel(grad)):
-        return grad
-    return cross(grad, place, codec) if transfer.can_travel(grad) else grad
+    is_lost = isinstance(place, Calls) and place.connection.lost
+    return cross(grad, place, codec) if transfer.can_travel(grad) and not is_lost else grad
 
 
 def fetch_its_gradient(tensor: Tensor) -> None:

@@ -26,7 +26,6 @@ from .randomness import can_draw_on, share_draw
 from .tensor import Origin, RemoteTensor, handle_of, plain_view
 
 _operators: dict[int, tuple[Any, RemoteOperator]] = {}
-_CPU = torch.device("cpu")
 
 
 def run(function: Any, args: Any, kwargs: Any) -> Any:
@@ -52,9 +51,8 @@ def _way_for(operator: RemoteOperator) -> Any:
         return _here
     if operator.is_view:
         return _view
-    if operator.function in (aten.is_same_size.default, aten.is_set_to.default):
-        return _on_metadata
-    if operator.is_inplace_view and not operator.resizes:
+    compares_layouts = operator.function in (aten.is_same_size.default, aten.is_set_to.default)
+    if compares_layouts or (operator.is_inplace_view and not operator.resizes):
         return _on_metadata
     return _compute
 
@@ -102,7 +100,7 @@ def _compute(operator: RemoteOperator, args: Any, kwargs: Any) -> Any:
 
 def _suit_a_worker(kwargs: dict[str, Any]) -> bool:
     return (
-        kwargs.get("device") in (None, _CPU)
+        kwargs.get("device") in (None, crossing.CPU)
         and kwargs.get("layout") in (None, torch.strided)
         and not kwargs.get("pin_memory")
         and kwargs.get("generator") is None
@@ -187,7 +185,7 @@ def _here(operator: RemoteOperator, args: Any, kwargs: Any) -> Any:
     with LOCK:
         operands = {id(t): t for t in operands_in([*args, *kwargs.values()]) if isinstance(t, RemoteTensor)}
         away = {key: tensor for key, tensor in operands.items() if handle_of(tensor)}
-        copies = dict(zip(away, transfer.fetch_all(list(away.values())), strict=True))
+        copies = dict(zip(away, transfer.start_fetch(list(away.values()))(), strict=True))
         copies |= {key: plain_view(tensor) for key, tensor in operands.items() if key not in away}
         local_args, local_kwargs = map_operands(lambda tensor: copies.get(id(tensor), tensor), args, kwargs)
         result = operator.function(*local_args, **local_kwargs)

@@ -53,19 +53,29 @@ class WorkerAllocations:
 
 
 class AllocatorRecord:
-    """On the worker. ``blocks`` gets the address and the size of what was allocated or freed after each stamp."""
+    """On the worker: the address and the size of what was allocated or freed after each stamp."""
+
+    stamp = staticmethod(stamp)
 
     def __init__(self, device: Any) -> None:
         self.device = device
-        self.blocks: dict[str, list[tuple[int, int]]] = {}
-        recording = contextlib.ExitStack()
-        recording.enter_context(recorded_allocations(self._sort))
-        self.stop = recording.close
+        self._blocks: dict[str, list[tuple[int, int]]] = {}
+        self._recording = contextlib.ExitStack()
+
+    def start_recording(self) -> None:
+        self._recording.enter_context(recorded_allocations(self._sort))
+
+    def stop_recording(self) -> None:
+        self._recording.close()
+
+    def recorded_blocks(self) -> dict[str, list[tuple[int, int]]]:
+        return self._blocks
 
     def _sort(self, events: list[Event]) -> None:
-        latest = self.blocks[f"{_CALL}0"] = []
+        self._blocks = {}
+        latest = self._blocks[f"{_CALL}0"] = []
         for event in events:
             if isinstance(event, Stamp):
-                latest = self.blocks.setdefault(event.name, [])
+                latest = self._blocks.setdefault(event.name, [])
             elif isinstance(event, Allocation) and event.device == self.device:
                 latest.append((event.address, event.size))

@@ -120,7 +120,7 @@ class Call:
         id = next(calls.ids)
         plan = calls.plans.get(self.signature) or self._make_plan()
         if plan.results is not None:
-            calls.add(("run", plan.number, id, self.values, random_state), plan.work)
+            calls.add(("run", plan.number, id, self.values, random_state, False), plan.work)
             results, resized = plan.results, plan.resized
         else:
             results, resized = self._ask(plan, id, random_state)
@@ -154,14 +154,13 @@ class Call:
         return plan
 
     def _ask(self, plan: Plan, id: int, random_state: Any) -> tuple[Any, Any]:
-        remember = self._is_static()
-        self.calls.add(("run_and_describe", plan.number, id, self.values, random_state, remember))
+        self.calls.add(("run", plan.number, id, self.values, random_state, True))
         try:
             results, resized = self.calls.ask("description")
         except BaseException:
             self.calls.add(("free_results", id))
             raise
-        if remember:
+        if self._is_static():
             plan.results, plan.resized = results, resized
         return results, resized
 

@@ -22,20 +22,25 @@ _IGNORE_VALUES = {
 def can_draw_on(calls: Calls, operator: Operator, args: Any, kwargs: Any) -> bool:
     if any(isinstance(arg, torch.Generator) for arg in args):
         return False
-    return calls.draws_by_seed or operator.function in _IGNORE_VALUES or _draws_nothing(operator)
+    return _draws_by_seed(calls) or operator.function in _IGNORE_VALUES or _draws_nothing(operator)
 
 
 def share_draw(calls: Calls, operator: Operator, args: Any, kwargs: Any) -> bytes | int | None:
     """The generator's state, or a seed, for the worker to draw from. The stream here moves on as well."""
     if _draws_nothing(operator):
         return None
-    if calls.draws_by_seed:
+    if _draws_by_seed(calls):
         return int(torch.randint(1 << 62, (), device="cpu"))
     state = torch.get_rng_state().numpy().tobytes()
     # A generator can't skip ahead, so draw the same numbers here and throw them away.
     args, kwargs = tree_map_only(Tensor, _scratch, (args, kwargs))
     operator.function(*args, **kwargs)
     return state
+
+
+def _draws_by_seed(calls: Calls) -> bool:
+    """Whether the worker draws other random numbers than this process would, from a seed that this one draws."""
+    return calls.overlaps or calls.device.type != "cpu"
 
 
 def _draws_nothing(operator: Operator) -> bool:

@@ -50,7 +50,7 @@ def upload(tensor: Tensor, calls: Calls, codec: str | None = None) -> Tensor:
     """A copy of ``tensor`` on a worker."""
     with LOCK:
         if isinstance(tensor, remote.RemoteTensor):
-            tensor = fetch(tensor, codec)
+            tensor = fetch(tensor)
         id, (shape, stride, offset) = next(calls.ids), geometry_of_a_copy(tensor)
         copy = remote.new_tensor(calls, id, (tensor.dtype, shape, stride, False, False), offset)
         with no_dispatch(), no_torch_function():
@@ -81,26 +81,21 @@ def start_fetch(tensors: Sequence[Tensor], codec: str | None = None) -> Callable
     return wait
 
 
-def fetch_all(tensors: Sequence[Tensor]) -> list[Tensor]:
-    """Plain copies of ``tensors``, which are on workers, in one round trip."""
-    return start_fetch(tensors)()
-
-
-def fetch(tensor: Tensor, codec: str | None = None) -> Tensor:
+def fetch(tensor: Tensor) -> Tensor:
     """The values of ``tensor`` as a plain tensor with no graph. It is a copy only if they were on a worker."""
     with LOCK:
         if handle := remote.handle_of(tensor):
             identity, wait = getattr(handle, "early", (None, None))
             if wait and identity == _identity(tensor, handle):
                 return wait()[0].clone()
-            return start_fetch([tensor], codec)()[0]
+            return start_fetch([tensor])()[0]
     return remote.plain_view(tensor) if isinstance(tensor, remote.RemoteTensor) else tensor.detach()
 
 
 def copy_here(tensor: Tensor) -> Tensor:
-    """A copy of a tensor of this process, on its device, with the strides that a worker's copy would have."""
+    """A copy of a plain tensor, on its device, with the strides that a worker's copy would have."""
     with no_dispatch(), no_torch_function():
-        return unpack(pack(fetch(tensor)).clone(), *geometry_of_a_copy(tensor))
+        return unpack(pack(tensor).clone(), *geometry_of_a_copy(tensor))
 
 
 def ask_early(tensor: Tensor) -> None:

@@ -79,7 +79,7 @@ class Worker:
 
     def __init__(self, connection: "Connection", stop: Callable[[], None] = lambda: None) -> None:
         self.connection = connection
-        self.calls = Calls(connection, torch.device("cpu"))
+        self.calls = Calls(connection)
         self._close = weakref.finalize(self.calls, _close, connection, stop)
         try:
             hello = self._say_hello()
@@ -87,7 +87,6 @@ class Worker:
             self._check_versions("splitlab", "torch")
             self.pid: int = hello["pid"]
             self.device = self.calls.device = torch.device(hello["device"])
-            self.calls.draws_by_seed = self.device.type != "cpu"
             connection.channel.limit = hello["limit"]
             round_trip, self.clock_offset = min(self._sound_clock() for _ in range(3))
             self.calls.latency = round_trip / 2

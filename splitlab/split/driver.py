@@ -83,6 +83,13 @@ class Driver:
             if self._scaler and self._has_gradients() and not was_unscaled(self._scaler, self._get_optimizer()):
                 self._scaler.unscale_(self._get_optimizer())
 
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Throw away the gradients so far, to skip an update."""
+        with self._placement.in_use():
+            self._clear_gradients()
+            if self._scaler and self._optimizer:
+                forget_unscaling(self._scaler, self._optimizer)
+
     def step_scheduler(self, *args: Any) -> None:
         """Step the scheduler by hand: with ``auto_schedule=False``, or to give ReduceLROnPlateau its metric."""
         if self._factories[1] is None:
@@ -180,12 +187,6 @@ class Driver:
             raise
         self._clear_gradients()
         placement.updates.end_update()
-
-    def _zero_grad(self) -> None:
-        with self._placement.in_use():
-            self._clear_gradients()
-            if self._scaler and self._optimizer:
-                forget_unscaling(self._scaler, self._optimizer)
 
     def _capture_state(self) -> dict[str, Any]:
         placement = self._placement

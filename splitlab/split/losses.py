@@ -22,14 +22,7 @@ def join(outputs: list[Any]) -> Any:
 
 
 def evaluate(function: Loss, output: Any, target: Any) -> Tensor:
-    try:
-        loss = function(output, target)
-    except RuntimeError as error:
-        if "allow_unused" in str(error):
-            error.add_note(
-                "The loss's graph starts at the model's output, so it can't differentiate through the model."
-            )
-        raise
+    loss = function(output, target)
     if not isinstance(loss, Tensor) or loss.numel() != 1:
         what = f"a tensor of shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else f"a {type(loss).__name__}"
         raise ValueError(f"the loss returned {what}. It must return a tensor of one number, such as a mean or a sum.")

@@ -75,9 +75,6 @@ class Placed(Driver, ModuleProxy):
         with self._placement.in_use():
             self._update()
 
-    def zero_grad(self, set_to_none: bool = True) -> None:
-        self._zero_grad()
-
     def training_state(self) -> dict[str, Any]:
         """A copy of the weights, buffers, optimizer, scheduler and step count. ``state_dict`` has the first two."""
         return self._capture_state()

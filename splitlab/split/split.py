@@ -94,28 +94,30 @@ class Split(Trainer):
     ) -> Tensor:
         parts = self._rows.divide((args, self._defaults | kwargs), self.microbatches)
         last, start = len(self._placement.places) - 1, next_sequence_nr()
-        with step.overlapping(len(parts) > 1):
-            # 1. Forward, which changes device at each cut. Nothing waits for a worker, so it computes one micro-batch
-            # while this process begins the next. `step` only keeps the timeline.
-            outputs = []
-            for index, (part_args, part_kwargs) in enumerate(parts):
-                step.microbatch = index
-                outputs.append(self.model(*part_args, **part_kwargs))
-                step.backward_begins_at(outputs[-1], last)
-            step.microbatch, end = None, next_sequence_nr()
+        if len(parts) > 1:
+            step.overlap()
 
-            # 2. The loss, once, on all the outputs.
-            step.start_span(last, "loss")
-            output = join(outputs)
-            joins = {tensor.grad_fn for tensor in tensors_in(output)}
-            with self._placement.autocast_everywhere():
-                loss = self._take_loss(output, y)
-            if len(parts) > 1:
-                refuse_what_bypasses_the_join(loss, self.model, range(start, end), joins)
+        # 1. Forward, which changes device at each cut. Nothing waits for a worker, so it computes one micro-batch
+        # while this process begins the next. `step` only keeps the timeline.
+        outputs = []
+        for index, (part_args, part_kwargs) in enumerate(parts):
+            step.microbatch = index
+            outputs.append(self.model(*part_args, **part_kwargs))
+            step.backward_begins_at(outputs[-1], last)
+        step.microbatch, end = None, next_sequence_nr()
 
-            # 3. One ordinary backward, through the crossings.
-            del outputs, output
-            backpropagate(loss, scale)
+        # 2. The loss, once, on all the outputs.
+        step.start_span(last, "loss")
+        output = join(outputs)
+        joins = {tensor.grad_fn for tensor in tensors_in(output)}
+        with self._placement.autocast_everywhere():
+            loss = self._take_loss(output, y)
+        if len(parts) > 1:
+            refuse_what_bypasses_the_join(loss, self.model, range(start, end), joins)
+
+        # 3. One ordinary backward, through the crossings.
+        del outputs, output
+        backpropagate(loss, scale)
         return fetch(loss)
 
     def _take_loss(self, output: Any, y: Any) -> Tensor:

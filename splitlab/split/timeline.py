@@ -115,19 +115,11 @@ class Step:
         self._crossed: dict[int, dict[Any, Any]] = {}
         self._current: tuple[int, str, int | None] | None = None
 
-    @contextlib.contextmanager
-    def overlapping(self, wanted: bool) -> Iterator[None]:
+    def overlap(self) -> None:
         """With several micro-batches, backward waits for a gradient last, and a worker draws by itself."""
-        by_seed = [worker.calls.draws_by_seed for worker in self.workers]
-        try:
-            if wanted:
-                self._turns = itertools.count()
-                for worker in self.workers:
-                    worker.calls.draws_by_seed = True
-            yield
-        finally:
-            for worker, earlier in zip(self.workers, by_seed, strict=True):
-                worker.calls.draws_by_seed = earlier
+        self._turns = itertools.count()
+        for worker in self.workers:
+            worker.calls.overlaps = True
 
     def next_turn(self) -> int | None:
         return next(self._turns) if self._turns else None
@@ -168,10 +160,12 @@ class Step:
                 self._begin(stage, "update", None)
 
     def end_spans(self) -> None:
+        """The pass or its update is over."""
         self._close_spans()
         self._crossed, self._current = {}, None
         for worker in self.workers:
             worker.calls.mark(None)
+            worker.calls.overlaps = False
 
     def timeline(self) -> Timeline:
         for worker, marks in list(self._marks.items()):

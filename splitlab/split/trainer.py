@@ -15,12 +15,13 @@ from ..core.errors import SplitlabError
 from ..core.internals.modules import buffer_table, was_unscaled
 from ..core.internals.storages import copy_on_write, storage_of
 from ..core.interrupts import Interrupts
-from ..core.nest import as_call, distinct_tensors, map_tensors
+from ..core.nest import as_call
 from ..core.steps import parameters_of
-from ..remote.crossing import CPU, copy_all, device_behind, place_of
+from ..remote.crossing import CPU, device_behind, place_of
 from ..remote.transfer import can_travel
 from .driver import Driver
 from .losses import Loss
+from .outputs import bring_back
 from .timeline import Step, Timeline
 
 
@@ -90,20 +91,12 @@ class Trainer(Driver):
             if self._scaler:
                 self._scaler.update()
 
-    def zero_grad(self) -> None:
-        """Throw away the gradients so far, to skip an update."""
-        self._zero_grad()
-
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """The model's output, with no graph. Call it as you would the model, or with one ``x`` as for :meth:`step`."""
         if len(args) == 1 and not kwargs:
             args, kwargs = as_call(*args)
-        home = device_of((args, kwargs))
         with self._placement.in_use(), torch.no_grad(), Interrupts(allowed=True):
-            output = self.model(*args, **kwargs)
-            away = [tensor for tensor in distinct_tensors(output) if place_of(tensor) != home]
-            copies = dict(zip(map(id, away), copy_all(away, home), strict=True))
-            return map_tensors(lambda tensor: copies.get(id(tensor), tensor), output)
+            return bring_back(self.model(*args, **kwargs), (), device_of((args, kwargs)))
 
     def train(self, mode: bool = True) -> Self:
         self.model.train(mode)
