@@ -42,7 +42,8 @@ RESULTS_PER_CALL = 1 << 20
 CHUNK = 1 << 23
 """Bytes of tensors that travel in one message, where they can be divided."""
 _open: "weakref.WeakValueDictionary[int, Calls]" = weakref.WeakValueDictionary()
-_FIRST_BATCH, _LARGEST_BATCH = 24, 1536
+_WORTH_A_MESSAGE, _FULL_BATCH = 8, 192
+"""Amounts of work, in small operators. A message costs about as much as a few of them."""
 _MOST_UNCONFIRMED = 8 * CHUNK
 
 
@@ -83,7 +84,7 @@ class Calls:
         """When the latest waits for a reply began and ended."""
         self._queue: list[tuple[Any, ...]] = []
         self._uploads: list[Any] = []
-        self._work, self._batch = 0, _FIRST_BATCH
+        self._work = 0
         self._unconfirmed_bytes = 0
         self.added = self._sent = self._confirmed = self._failures = 0
         self._account: str | None = None
@@ -98,11 +99,7 @@ class Calls:
         return min(CHUNK, self.connection.channel.limit // 2)
 
     def add(self, call: tuple[Any, ...], work: int = 0) -> None:
-        """Queue a call. ``work`` is a rough measure of its time on the worker, in small operators.
-
-        A message costs about as much as a few operators. So the first batch after a pause is small, to get the worker
-        going, and each further one is twice as large.
-        """
+        """Queue a call. ``work`` is a rough measure of its time on the worker, in small operators."""
         if self.before_each:
             self._queue.append(self.before_each())
         if self.unused:
@@ -110,10 +107,8 @@ class Calls:
         self._queue.append(call)
         self.added += 1
         self._work += work
-        if self._work >= self._batch:
-            batch = min(2 * self._batch, _LARGEST_BATCH)
+        if self._work >= _FULL_BATCH:
             self.flush()
-            self._batch = batch
 
     def add_with_values(self, call: tuple[Any, ...], values: Any, size: int) -> None:
         """Queue a call that brings ``size`` bytes of values. Large ones go at once, so that they needn't be copied."""
@@ -137,6 +132,11 @@ class Calls:
         """Send what is queued."""
         if self._queue or self.unused:
             self._send(None)
+
+    def start_working(self) -> None:
+        """This process is turning to another stage. A few small calls can wait for the next message."""
+        if self.overlaps or self._work >= _WORTH_A_MESSAGE:
+            self.flush()
 
     def request(self, method: str, *args: Any) -> "Reply":
         """Send what is queued, then ask for the result of one of the executor's methods. `wait` gives it."""
@@ -223,7 +223,7 @@ class Calls:
             if self.unused:
                 self._queue_frees()
             queue, uploads, self._queue, self._uploads = self._queue, self._uploads, [], []
-            self._work, self._batch = 0, _FIRST_BATCH
+            self._work = 0
             message = [pack_calls([("count", self._sent, self.added), *queue]), uploads, request]
             try:
                 reply = self.connection.post(message, answered=request is not None, account=self._account)

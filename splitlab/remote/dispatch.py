@@ -62,7 +62,7 @@ def _view(operator: RemoteOperator, args: Any, kwargs: Any) -> Any:
         with storages.inference_mode(args[0].is_inference()):
             return _view(operator, args, kwargs)
     with no_dispatch():
-        view = operator.function(*args, **kwargs)
+        view = operator.kernel(*args, **kwargs)
         if isinstance(view, Tensor):
             return as_subclass(RemoteTensor, view)
         return [as_subclass(RemoteTensor, part) for part in view]

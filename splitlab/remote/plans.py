@@ -36,9 +36,9 @@ class RemoteOperator(Operator):
 
     def __init__(self, function: Any) -> None:
         super().__init__(function)
-        self.read_settings = operators.common_settings
-        if any(word in self.name for word in _BACKENDS):
-            self.read_settings = operators.all_settings
+        self.kernel = operators.kernel_of(function)
+        has_backends = any(word in self.name for word in _BACKENDS)
+        self.read_settings = operators.all_settings if has_backends else operators.common_settings
         self.resizes = self.has_out or "resize" in self.name or "moving_avg" in self.name
         self.runs_only_here = any(word in self.name for word in _ONLY_HERE)
         self.is_static: bool | None = None
@@ -142,7 +142,7 @@ class Call:
     def _make_plan(self) -> Plan:
         calls = self.calls
         size = sum(operand.numel() for operand in self.operands)
-        plan = Plan(next(calls.ids), work=1 + size // 4096)
+        plan = Plan(next(calls.ids), work=1 + size // 8192)
         if calls.latency > _WORTH_PREDICTING and self._is_predictable():
             with contextlib.suppress(Exception):  # The worker knows better, and has the error that PyTorch would give.
                 plan.results = self._predict()

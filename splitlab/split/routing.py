@@ -91,10 +91,10 @@ class Route(UnseenMode):
         return copy
 
     def leave_stage(self) -> None:
-        if self._handed_over:
-            self._handed_over[-1].repeat_inplace_change()
+        for pair in self._handed_over:
+            pair.repeat_inplace_change()
         if isinstance(self.place, Calls):
-            self.place.flush()
+            self.place.start_working()
 
     def finish(self, output: Any) -> None:
         """Forward has returned ``output``."""
@@ -126,12 +126,12 @@ class Route(UnseenMode):
         copies of its operands, and runs here.
         """
         transformed = under_a_transform()
-        if self._handed_over:
-            self._handed_over[-1].repeat_inplace_change()
-        for operand in operands:
-            if id(operand) not in self.used and self.moves_weights and not transformed and self._is_a_weight(operand):
-                stays_on = self.placement.weights_stay_on if isinstance(operand, nn.Parameter) else None
-                self.placement.move(operand, stays_on or self.place, self._mover)
+        for pair in self._handed_over:
+            pair.repeat_inplace_change()
+        for operand in operands if self.moves_weights and not transformed else ():
+            target = (self.placement.weights_stay_on if isinstance(operand, nn.Parameter) else None) or self.place
+            if id(operand) not in self.used and place_of(operand) != target and self._is_a_weight(operand):
+                self.placement.move(operand, target, self._mover)
         self.used.update(map(id, operands))
         does, place = what_this_call_does(function, args, kwargs), self.place
         elsewhere = [operand for operand in operands if place_of(operand) != place]
@@ -155,8 +155,8 @@ class Route(UnseenMode):
         if self.place == CPU and takes_ours and handle_of(target) and not self._is_a_weight(base_of(target)):
             bring_home([storage_of(target)])  # Or the worker would see this stage's tensors, the labels among them.
         result = self.inputs.write(function, args, kwargs, targets)
-        if self._handed_over:
-            self._handed_over[-1].update()
+        for pair in self._handed_over:
+            pair.update()
         return result
 
     def _is_a_weight(self, tensor: Tensor) -> bool:

@@ -147,9 +147,9 @@ class Step:
     def start_span(self, stage: int, kind: str, microbatch: int | None = None) -> None:
         if self._current != (stage, kind, microbatch):
             self._close_spans()
-            for worker in self.workers:
-                if worker is not self.devices[stage] and self._current and worker is self.devices[self._current[0]]:
-                    worker.calls.flush()
+            previous = self.devices[self._current[0]] if self._current else None
+            if isinstance(previous, Worker) and previous is not self.devices[stage]:
+                previous.calls.start_working()
             self._begin(stage, kind, microbatch)
 
     def begin_update(self) -> None:
