@@ -54,7 +54,7 @@ def cross(
         return copy_to(tensor, place, codec) if values is None else values
     arrivals: list[Callable[[], list[Tensor]]] | None = None
     if turn is not None and isinstance(place, Calls):
-        tensor = Arrival.apply(tensor, arrivals := [], codec)
+        tensor = WaitForGradient.apply(tensor, arrivals := [], codec)
         run_last(tensor.grad_fn, turn)
     return Crossing.apply(tensor, place, codec, [values], arrivals)
 
@@ -87,7 +87,7 @@ def copy_to(tensor: Tensor, place: Place, codec: str | None = None) -> Tensor:
     return copy_all([tensor], place, codec)[0]
 
 
-class Arrival(torch.autograd.Function):
+class WaitForGradient(torch.autograd.Function):
     """Stands before a crossing, and waits for the gradient that the crossing has asked for."""
 
     @staticmethod

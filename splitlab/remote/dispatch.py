@@ -131,10 +131,10 @@ def _mixed(operator: RemoteOperator, args: Any, kwargs: Any) -> Any:
         crossing.fetch_its_gradient(tensor)
     upload = transfer.upload if written else _upload_once
     copies = {key: upload(tensor, calls) for key, tensor in away.items()}
-    # Backward will need them again, as it does a loss's labels. They stay for as long as the activation that they met.
-    for tensor in operands if torch.is_grad_enabled() and not written else ():
-        if id(tensor) not in copies and base_of(tensor).grad_fn is not None:
-            storage_of(tensor).met = copies
+    if torch.is_grad_enabled() and not written:
+        # Backward may need them again, as it does a loss's labels. So they last as long as the activations they meet.
+        for activation in (t for t in operands if id(t) not in copies and base_of(t).grad_fn is not None):
+            storage_of(activation).keeps_alive = copies
     result = _compute(operator, *map_operands(lambda tensor: copies.get(id(tensor), tensor), args, kwargs))
     return _write_back(result, written, copies)
 

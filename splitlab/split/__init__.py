@@ -13,6 +13,7 @@ A tensor is *home* when it is back on the device that it had before.
     wrappers.py     notices each module's call, and makes the next stage current at a cut
     routing.py      one pass: an input that is elsewhere crosses, and a weight moves to the stage that first uses it
     inputs.py       the copies that a stage computes with; edits.py keeps them equal to their originals
+    outputs.py      what the model returns stays on its worker, or comes back
     placement.py    one model: its passes, its faults, and bringing everything home
     snapshots.py    what a lost worker falls back on; state.py is what users store
 """

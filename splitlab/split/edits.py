@@ -29,7 +29,7 @@ from ..remote.transfer import fingerprint, numpy_may_write_to
 
 
 class Mirror:
-    """``copy``, which another place has of ``original``."""
+    """Remembers ``original`` as it was when ``copy`` was made, so that `update` can give the copy later edits."""
 
     def __init__(self, original: Tensor, copy: Tensor, codec: str | None = None) -> None:
         self.original, self.codec = original, codec
@@ -54,6 +54,7 @@ class Mirror:
         return None if edited or self.changed_in_place() or self._was_assigned() else self.copy
 
     def update(self) -> None:
+        """Repeat on the copy what was written or assigned through ``.data`` or NumPy."""
         if self.changed_in_place():
             return
         with no_torch_function():
@@ -68,6 +69,7 @@ class Mirror:
             self._after_assignment.update()
 
     def follow_assignment(self) -> None:
+        """After ``original.data = other``, this mirror stays with the earlier memory, and a new one takes the rest."""
         if self.copy is not None and self._was_assigned():
             self.copy.data = self._copy_again(self.original, self.copy)
             later = Mirror(self.original, self.copy, self.codec)

@@ -153,8 +153,8 @@ def test_traffic_is_the_activations_and_their_gradients(worker):
         split.step(x, y)
         split.sync()
         moved = split.traffic - before
-    # The labels take 800 bytes, and about 20 calls in 6 messages take 3 kB.
-    assert 200_800 < moved.sent < 203_800 and 200_000 < moved.received < 201_000
+    # The labels take 800 bytes, and about 20 calls in 5 messages take 2 kB.
+    assert 200_800 < moved.sent < 203_000 and 200_000 < moved.received < 201_000
     assert moved.snapshots > 2 * 1500 * 4
 
 
