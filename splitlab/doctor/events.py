@@ -1,19 +1,32 @@
 """All that the recorder tells the rules. An event holds numbers, text and records, and never anything of torch's."""
 
+from collections import deque
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
-from .records import Cuts, Leaf, Operand, Optimizer, RecordedNode, Site
+from .records import Cuts, Leaf, Optimizer, RecordedNode, Site
+
+# For each node that got a gradient other than zero, whether it sent one to each of its sources. None is no gradient.
+Flows = dict[RecordedNode, tuple[bool | None, ...]]
 
 
 class Sighting(NamedTuple):
     """Something unusual in the operation or the module ``name``. Only the whole run shows whether it matters."""
 
-    what: Literal["dropped", "dropout in eval", "evaluation", "frozen batch norm", "repeated layer", "old class"]
+    what: Literal[
+        "dropped",  # The detail is whether the operation has an in-place form.
+        "dropout in eval",
+        "evaluation",
+        "frozen batch norm",
+        "ignored gradient",
+        "old class",  # The detail is its name.
+        "repeated layer",  # The detail is how often it is listed.
+        "silent overwrite",  # The detail is the line that saved the tensor.
+    ]
     site: Site | None
     name: str
     mask: int = 0
-    detail: object = None  # Whether a dropped result has an in-place form; how often a layer is listed; the old class.
+    detail: Any = None
 
 
 class Switch(NamedTuple):
@@ -52,7 +65,6 @@ class GradAccess(NamedTuple):
     site: Site
     mask: int
     time: int
-    waiting: int  # The leaves whose gradients now wait for a step.
     limit: float = 0  # Of a clip, if known.
 
 
@@ -62,13 +74,6 @@ class Term(NamedTuple):
     node: RecordedNode | None
     slope: int  # The leaves that it sends a gradient to.
     cuts: Cuts
-
-
-class Flow(NamedTuple):
-    """Whether a gradient other than zero came into a node, and left it for each source. ``None`` is no gradient."""
-
-    incoming: bool
-    outgoing: tuple[bool | None, ...]
 
 
 class NonFinite(NamedTuple):
@@ -99,18 +104,18 @@ class Backward:
     mask: int = 0  # The leaves whose .grad it adds to.
     added_to: int = 0  # Those that had a gradient other than zero already.
     sizes: dict[Leaf, float] = field(default_factory=dict)  # Of each gradient afterwards.
-    flows: dict[RecordedNode, Flow] | None = None  # Only in the passes that get a close look.
+    flows: Flows | None = None  # Only in the passes that get a close look.
     zero_weights: int = 0  # In those, the matrices that are all zeros and get no gradient.
-    overwrites: list["Overwrite"] = field(default_factory=list)  # Through .data, so that nothing raises.
-    ignoring: list[RecordedNode] = field(default_factory=list)  # Custom nodes that didn't use their incoming gradient.
     non_finite: NonFinite | None = None
     only_in_loss: NonFinite | None = None  # In its place, if the gradients are finite all the same.
     constant: Site | None = None  # Where the loss was made, if it is a number that never had a graph.
     is_own_gradient: bool = False  # As in `loss.backward(loss)`.
     vanishes: bool = False  # Whether autograd.grad has given only zeros, with create_graph=True.
-    pairs: tuple[Site, int] | None = None  # Where its forward broadcast N rows to N by N, with no graph.
-    autocast: Site | None = None  # The outermost autocast block of its forward.
-    evaluated: int = 0  # When a layer last ran with gradients off.
+    # What has become of its gradients since:
+    due: int = 0  # The leaves that haven't had their update.
+    kept: int = 0  # Those that haven't been cleared.
+    wiped: GradAccess | None = None  # The latest clearing of any.
+    used: bool = False  # Whether any were read or applied.
 
 
 @dataclass(eq=False, slots=True)
@@ -128,8 +133,6 @@ class Update:
     nonzero: int = 0  # The fresh ones, and any other whose gradient isn't zero.
     non_finite: int = 0
     rate: float | None = None  # The largest of its groups'.
-    after: Backward | None = None  # The latest backward that added to .grad.
-    scales: bool = False  # Whether a GradScaler is at work, which skips the steps that overflow.
 
 
 class Change(NamedTuple):
@@ -138,7 +141,6 @@ class Change(NamedTuple):
     pushed: float  # How many had a gradient other than zero.
     moved: float
     spoilt: float  # How many became NaN or infinite.
-    half: bool  # Whether it is kept in 16 bits.
 
 
 class Stepped(NamedTuple):
@@ -181,12 +183,10 @@ class Raised:
 
     message: str
     site: Site
-    operands: list[Operand] = field(default_factory=list)  # Of the failed call; for autograd.grad, its inputs.
+    operands: list[RecordedNode] = field(default_factory=list)  # Of the failed call; for autograd.grad, its inputs.
     backward: Backward | None = None
     node: RecordedNode | None = None  # At which that failed.
-    emptied: list[RecordedNode] = field(
-        default_factory=list
-    )  # The nodes whose saved tensors an earlier backward freed.
+    emptied: list[RecordedNode] = field(default_factory=list)  # By an earlier backward, of their saved tensors.
     overwrite: Overwrite | None = None
     variables: list[Variable] = field(default_factory=list)
     non_finite: NonFinite | None = None  # If it complains of NaN, the first in the forward before it.
@@ -216,11 +216,24 @@ class End(NamedTuple):
     leaves: list[Leaf]
     raised: Raised | None
     growths: list[Growth]
-    sightings: list[Sighting]
-    last: Backward | None
-    backwards: int
-    updates: int
-    scales: bool
+
+
+@dataclass(eq=False, slots=True)
+class History:
+    """The run so far. The recorder keeps it up to date, and a rule can read it at any event."""
+
+    backwards: int = 0
+    updates: int = 0
+    recent: deque[Backward] = field(default_factory=lambda: deque(maxlen=16))  # That added to .grad, newest first.
+    steps: deque[Update] = field(default_factory=lambda: deque(maxlen=16))  # Newest first.
+    # The optimizers whose latest steps had no gradient: how many such steps, and the backward before the last.
+    idle: dict[Optimizer, tuple[int, Backward | None]] = field(default_factory=dict)
+    fresh: int = 0  # The leaves whose gradients wait for a step.
+    scales: bool = False  # Whether a GradScaler is at work, which skips the steps that overflow.
+    evaluated: int = 0  # When a layer last ran with gradients off.
+    autocast: Site | None = None  # The latest outermost autocast block.
+    pairs: tuple[Site, int] | None = None  # Where this forward has broadcast N rows to N by N, with no graph.
+    sightings: dict[Sighting, None] = field(default_factory=dict)  # A set, in order.
 
 
 # A rule hears an event through the method of this name.

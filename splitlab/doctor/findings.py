@@ -8,7 +8,7 @@ from typing import Any
 
 from ..core.lines import Author, Line
 from ..core.text import listing
-from .events import End
+from .events import End, History
 from .records import Earlier, GraphCut, Leaf, Site
 from .report import Finding, RelatedLine, Report
 from .source import locate, look_up
@@ -77,12 +77,12 @@ class Findings:
         self.blamed.add(cut)
         self.say(key, where, mask, related, cause=cause, fix=f"cut.{cut.how}")
 
-    def fill_in(self, report: Report, end: End) -> None:
+    def fill_in(self, report: Report, end: End, history: History) -> None:
         """Parameters get their names last, since a later search may know better ones."""
         leaves = end.leaves
         self._trainers = {(at.file, at.line) for leaf in leaves if (at := leaf.last) and at.author is Author.LIBRARY}
         self._trainers &= {(at.file, at.line) for leaf in leaves if leaf.optimizer and (at := leaf.optimizer.last)}
-        report.checked, report.unchecked = _coverage(end)
+        report.checked, report.unchecked = _coverage(leaves, history)
         by_line: dict[Line, tuple[Draft, bool]] = {}
         for (where, note), draft in sorted(self._drafts.items(), key=lambda item: item[0][1]):
             if not (note and draft.mask and not draft.mask & ~self.explained):
@@ -109,12 +109,12 @@ class Findings:
         return locate(site), _IN_A_TRAINER if in_a_trainer else "" if site is where else _STAND_IN
 
 
-def _coverage(end: End) -> tuple[list[str], list[str]]:
+def _coverage(every: list[Leaf], history: History) -> tuple[list[str], list[str]]:
     """What a report without findings vouches for, and what it doesn't."""
-    leaves = [leaf for leaf in end.leaves if leaf.optimizer or (leaf.is_parameter and leaf.backwards)]
+    leaves = [leaf for leaf in every if leaf.optimizer or (leaf.is_parameter and leaf.backwards)]
     reached = [leaf for leaf in leaves if leaf.backwards or leaf.given]
     updated = [leaf for leaf in reached if leaf.stepped or leaf.changed]
-    checked = ["the graph behind each loss", f"the gradients of {len(reached):,} weights"] if end.backwards else []
+    checked = ["the graph behind each loss", f"the gradients of {len(reached):,} weights"] if history.backwards else []
     checked += [f"the updates of {len(updated):,}", "clearing, clipping and modes"] if updated else []
     gaps = {
         "which no backward reached": [
@@ -125,7 +125,7 @@ def _coverage(end: End) -> tuple[list[str], list[str]]:
         "which no step was seen to update": [leaf for leaf in reached if not (leaf.stepped or leaf.changed)],
     }
     unchecked = [f"{listing(dict.fromkeys(map(str, gap)), 3)}, {why}" for why, gap in gaps.items() if gap]
-    unchecked += ["faults that take three updates to show"] if 0 < end.updates < 3 else []
+    unchecked += ["faults that take three updates to show"] if 0 < history.updates < 3 else []
     return checked, [*unchecked, "the data, and whether the loss is the one that you mean"]
 
 

@@ -22,6 +22,7 @@ class Site:
     author: Author = Author.USER  # Of the code between this line and the operation. Of several, the highest.
     layer: "Site | None" = None  # Where the running layer was built, if an nn.Sequential is calling it.
     reached: bool = False  # Whether a backward has passed through a node made here.
+    served: bool = False  # Whether an update has applied the gradients of a backward called here.
 
     def stack(self) -> list["Site"]:
         """This line and its callers, outermost first."""
@@ -155,7 +156,7 @@ class Leaf:
     is_parameter: bool
     shape: tuple[int, ...]
     requires_grad: bool
-    was_half: bool  # Whether it had 16 bits when it was first seen.
+    half: bool  # Whether it is kept in 16 bits.
     alive: bool = True
     name: str = ""
     model: str = ""  # The name of the outermost module that registers it.
@@ -166,7 +167,7 @@ class Leaf:
     born: Site | None = None
     assigned: tuple[Site, int] | None = None  # Where and when it last joined a module, or was unfrozen.
     frozen: Site | None = None
-    halved: Site | None = None  # Where it was cast to 16 bits.
+    halved: Site | None = None  # Where it was last cast to 16 bits, or back.
     copied: bool = False  # Whether its values came from a checkpoint or from another tensor.
     origin: int = 0  # The leaves that its last new values came from.
     twins: int = 0  # The matrices that began the block with the same values as its layer's.

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 from ..core.errors import SplitlabError
+from .events import History
 from .findings import Findings
 from .recording.patches import Patches
 from .recording.recorder import Recorder
@@ -41,8 +42,8 @@ def diagnose() -> Iterator[Report]:
         )
     with ExitStack() as undo:
         undo.callback(_watching.release)
-        report, findings = Report(), Findings()
-        recorder = Recorder(State(sys._getframe(2), listeners(findings)))
+        report, findings, history = Report(), Findings(), History()
+        recorder = Recorder(State(sys._getframe(2), history, listeners(findings, history)))
         undo.push(lambda _, error, __: _finish(recorder, findings, report, error))
         undo.enter_context(Patches(recorder)).install()
         yield report
@@ -51,10 +52,10 @@ def diagnose() -> Iterator[Report]:
 def _finish(recorder: Recorder, findings: Findings, report: Report, error: BaseException | None) -> None:
     state = recorder.state
     if end := state.guard(recorder.finish, error):
-        state.guard(findings.fill_in, report, end)
+        state.guard(findings.fill_in, report, end, state.history)
     unseen = {locate(site): reason for site, reason in state.unseen.items()}
     report.unseen = [RelatedLine(*line, reason) for line, reason in unseen.items()]
-    report.backwards, report.updates, report.finished = state.backwards, state.updates, True
+    report.backwards, report.updates, report.finished = state.history.backwards, state.history.updates, True
     state.close()
     if error is not None and not (isinstance(error, SystemExit) and error.code in (None, 0)):
         report.raised = type(error).__name__

@@ -55,15 +55,6 @@ class Backwards:
             raise
         else:
             guard(self._end, running, result)
-            event = running.event
-            event.roots, event.nodes, event.terms, event.ignoring, event.overwrites, event.flows = (
-                [],
-                [],
-                [],
-                [],
-                [],
-                None,
-            )
             return result
         finally:
             self._running = None
@@ -105,11 +96,9 @@ class Backwards:
         if accumulates and is_due:
             event.flows = {}
         event.non_finite = self.results.take(outputs, graph)
-        event.autocast, event.evaluated = state.autocast, state.evaluated
-        event.pairs, state.pairs = state.pairs, None
-        running = RunningBackward(state.guard, event)
+        running = RunningBackward(state, event)
         self.numbers.runs.clear()
-        event.overwrites = list(self.failures.silent_overwrites(graph))
+        self.failures.find_silent_overwrites(graph)
         self._add(running, graph)
         return running
 
@@ -164,8 +153,7 @@ class Backwards:
                 find_models(self.state)
 
     def _end(self, running: RunningBackward, result: Any) -> None:
-        state, lineage, event = self.state, self.lineage, running.event
-        site = event.site
+        state, history, event, site = self.state, self.state.history, running.event, running.event.site
         for node in event.nodes:
             node.passed = site
             if not event.retains:
@@ -174,16 +162,20 @@ class Backwards:
                 node.site.reached = True
         for root in event.roots:
             root.was_loss = True
-        state.backwards += 1
+        history.backwards += 1
         if event.accumulates:
             self._measure(running)
-            state.arrived, state.fresh = state.arrived | event.mask, state.fresh | event.mask
-            state.last, state.step_is_open, lineage.escaped = event, True, UNCUT
+            history.recent.appendleft(event)
+            event.due = event.kept = event.mask
+            state.arrived, history.fresh = state.arrived | event.mask, history.fresh | event.mask
+            state.step_is_open, self.lineage.escaped = True, UNCUT
         elif site.author is not Author.SPLITLAB:
             self._follow_gradients(running, operands(result.values() if isinstance(result, dict) else result))
         else:
             event.non_finite = None
         state.emit(event)
+        history.pairs = None
+        event.roots, event.nodes, event.terms, event.flows = [], [], [], None  # Or old steps would look alive.
 
     def _follow_gradients(self, running: RunningBackward, grads: list[Tensor]) -> None:
         """What ``autograd.grad`` returns is either cut off from the weights, or has a new graph made at this line."""

@@ -2,7 +2,6 @@
 
 import re
 import traceback
-from collections.abc import Iterator
 from typing import Any
 
 from torch import Tensor, nn
@@ -12,7 +11,7 @@ from ...core.internals.saved import hides_slots, overwritten, saved_slots
 from ...core.internals.tensors import version_of
 from ...core.stack import locals_of
 from ..events import Backward, Overwrite, Raised, Variable
-from ..records import Operand, RecordedNode, Site
+from ..records import RecordedNode, Site
 from .lineage import WalkedGraph
 from .models import find_models
 from .operations import Operations, operands
@@ -33,10 +32,10 @@ class Failures:
         if node and (leaf.inspected if leaf else node.passed):
             self.missing = self.state.sites.here(), node
 
-    def _operands(self, values: Any) -> list[Operand]:
+    def _operands(self, values: Any) -> list[RecordedNode]:
         tensors = operands(values)
         self.lineage.graph([tensor.grad_fn for tensor in tensors if self.lineage.node_of(tensor)], whole=False)
-        return list(map(self.state.operand, tensors))
+        return list(filter(None, map(self.lineage.record_of, tensors)))
 
     def in_backward(
         self, error: Exception, backward: Backward, graph: WalkedGraph, waiting: set[RecordedNode], inputs: Any
@@ -105,11 +104,11 @@ class Failures:
         # Some nodes don't show what they saved. Then the version number has to single out the write.
         return Overwrite(None, next((write.site for write in reversed(later) if write.version == expected + 1), None))
 
-    def silent_overwrites(self, graph: WalkedGraph) -> Iterator[Overwrite]:
+    def find_silent_overwrites(self, graph: WalkedGraph) -> None:
         """A change through .data raises nothing, and backward uses the wrong values."""
         untracked, self.operations.untracked = self.operations.untracked, {}
         for grad_fn, node in graph.nodes.items() if untracked else ():
             for slot in saved_slots(grad_fn):
                 write = untracked.get(memory_of(slot.data)) if slot.state == "live" else None
                 if write and node.site and write.time > node.time:
-                    yield Overwrite(node, write.site)
+                    self.state.saw("silent overwrite", write.site, node.op, node.mask, node.site)

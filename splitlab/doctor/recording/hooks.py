@@ -12,11 +12,12 @@ from torch.overrides import TorchFunctionMode
 
 from ...core.internals.observing import dispatch_is_watched, function_of, magnitudes, norms, numbers, readable, remove
 from ...core.internals.saved import saved_slots
-from ..events import Backward, Flow, NonFinite
+from ..events import Backward, Flows, NonFinite
 from ..records import RecordedNode, names
 from .identity import IdTable
 from .lineage import WalkedGraph
 from .operations import SECOND_IS_SHAPE, SHAPE_ONLY, Op, Operations, operands, parse
+from .state import State
 
 Grads = Sequence[Tensor | None]
 
@@ -84,19 +85,18 @@ class Results:
 class RunningBackward:
     """A backward pass and its hooks. A reentrant checkpoint's inner backward adds its graph to the outer one's."""
 
-    def __init__(self, guard: Callable[..., Any], event: Backward) -> None:
-        self.guard, self.event, self.graph, self.sums = guard, event, WalkedGraph({}, {}), Sums()
+    def __init__(self, state: State, event: Backward) -> None:
+        self.state, self.event, self.graph, self.sums = state, event, WalkedGraph({}, {}), Sums()
         self.handles: list[Any] = []
         self.waiting: set[RecordedNode] = set()  # Those watched for NaN that haven't run yet.
-        self._flows: list[
-            tuple[RecordedNode, int, int, list[int]]
-        ] = []  # How many gradients in and out, and which exist.
+        # For each node, how many gradients go in and out, and which of them exist.
+        self._flows: list[tuple[RecordedNode, int, int, list[int]]] = []
         self._norms: list[Tensor] = []
 
     def around(self, grad_fn: Any, before: Callable[..., None] | None, after: Callable[..., None]) -> None:
         if before:
-            self.handles.append(grad_fn.register_prehook(lambda incoming: self.guard(before, incoming)))
-        self.handles.append(grad_fn.register_hook(lambda results, incoming: self.guard(after, results, incoming)))
+            self.handles.append(grad_fn.register_prehook(lambda incoming: self.state.guard(before, incoming)))
+        self.handles.append(grad_fn.register_hook(lambda results, incoming: self.state.guard(after, results, incoming)))
 
     def watch_for_nan(self, grad_fn: Any, node: RecordedNode) -> None:
         self.waiting.add(node)
@@ -118,12 +118,13 @@ class RunningBackward:
 
         self.around(grad_fn, None, after)
 
-    def flows(self) -> dict[RecordedNode, Flow]:
+    def flows(self) -> Flows:
         values, flows = iter(numbers(self._norms)), {}
         for node, inputs, outputs, present in self._flows:
             nonzero = {at: next(values) != 0 for at in present}
             flags = tuple(map(nonzero.get, range(inputs + outputs)))
-            flows[node] = Flow(any(flags[:inputs]), flags[inputs:])
+            if any(flags[:inputs]):
+                flows[node] = flags[inputs:]
         return flows
 
     def watch_custom(self, grad_fn: Any, node: RecordedNode) -> None:
@@ -148,7 +149,7 @@ class RunningBackward:
             if len(ignoring) < len(grads):  # Beside a proper result, a constant one injects an auxiliary loss.
                 ignoring = [grad for grad in ignoring if not (grad == grad.flatten()[0]).all()]
             if ignoring and not tracer.lost and not all((grad == 1).all() for grad in operands(incoming)):
-                self.event.ignoring.append(node)
+                self.state.saw("ignored gradient", node.custom, node.kind, node.mask)
 
         self.around(grad_fn, before, after)
 

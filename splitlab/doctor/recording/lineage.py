@@ -93,6 +93,10 @@ class Lineage:
             return None
         return None if grad_fn is None else grad_fn.metadata.get(self.key)
 
+    def record_of(self, tensor: Tensor) -> RecordedNode | None:
+        """The node at which a gradient for ``tensor`` arrives, also if it is a leaf."""
+        return self.leaves.of(tensor).node if tensor.is_leaf and tensor.requires_grad else self.node_of(tensor)
+
     def adopt(self, tensor: Tensor) -> None:
         """``Function.apply`` is no torch call. Its result tells where it ran, by the cuts of the forward inside it."""
         inside = [cut for cut in self.crossed.values[id(tensor)] if cut.how == "function"]

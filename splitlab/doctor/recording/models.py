@@ -24,7 +24,7 @@ def find_models(state: State, frame: FrameType | None = None) -> None:
     for found in modules:
         if id(found.value) not in inner:
             _name_model(state, found, named)
-    if not state.backwards:
+    if not state.history.backwards:
         _find_twins(state, named)
     for found in everything:
         if found.holds(optim.Optimizer):
@@ -55,7 +55,7 @@ def _find_twins(state: State, leaves: set[Leaf]) -> None:
 
 def _name_model(state: State, model: Found, named: set[Leaf]) -> None:
     unregistered = _unregistered(state, model)
-    if not state.backwards and not model.value.training:
+    if not state.history.backwards and not model.value.training:
         switched(state, model.value, None)
     for path, module in model.value.named_modules(prefix=str(model)):
         _look_at(state, module, path)
@@ -117,5 +117,5 @@ def _unregistered(state: State, found: Found) -> Unregistered | None:
         return None
     (link, owner), (_, model) = held[0], held[-1]
     methods = [method for kind in type(owner).__mro__ for method in vars(kind).values() if type(method) is FunctionType]
-    site = (state.attributes.get(owner) or {}).get(link.key) or state.sites.last_line(methods, "STORE_ATTR", link.key)
+    site = state.sites.last_line(methods, "STORE_ATTR", link.key)
     return Unregistered(str(link), site, mask_of(leaves_of(state, model)))

@@ -199,7 +199,8 @@ class Operations:
                 forwards = (frame for frame in frames() if frame.f_code.co_name == "forward")
                 applying = next((frame.f_back for frame in forwards if is_applied(frame.f_code)), None)
                 return self.lineage.cut(self.sites.here(frame=applying), "function", name)
-            self.state.evaluated = self.lineage.time if name in _LAYERS else self.state.evaluated
+            if name in _LAYERS:
+                self.state.history.evaluated = self.lineage.time
             return self.lineage.cut(*self.state.grad_off or (self.sites.here(), "no_grad"), name)
         how: How = "detach" if name in _ALIASES else "copy" if output.is_floating_point() else "discrete"
         return self.lineage.cut(self.sites.here(), how, name)

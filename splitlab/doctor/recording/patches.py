@@ -22,7 +22,6 @@ from ...core.internals.observing import (
     PARAMETER_COPIERS,
     autocast_depth,
     break_graph,
-    lift,
     mode_clearer,
     never_compiled,
     remove,
@@ -31,7 +30,7 @@ from ...core.stack import frames, locals_of
 from ..events import Scheduled
 from .recorder import Recorder
 from .steps import RunningStep, count_step
-from .weights import assigned, switched
+from .weights import assigned, cleared, switched
 
 _TRAIN = nn.Module.train.__code__
 
@@ -45,14 +44,13 @@ class Patches(ExitStack):
         self.open = self._sees_compiled = False
         self._frame: FrameType | None = None  # Of the optimizer's step that is running.
         self._step: RunningStep | None = None
-        self._lifted = False  # Whether that step has taken the recorder off the stack of modes.
 
     def install(self) -> None:
         recorder, state, follow = self.recorder, self.state, self.recorder.operations.follow
-        self._after(nn.Module, "__setattr__", lambda _, *args: assigned(state, *args))
+        for owner in (nn.Module, nn.Parameter):
+            self._after(owner, "__setattr__", lambda _, *args: assigned(state, *args))
         self._after(nn.Module, "__init__", self._module_made)
         self._after(nn.Module, "train", self._mode_set)
-        self._swap(nn.Parameter, "__setattr__", self._parameter_setter())
         self._after(nn.Parameter, "__new__", self._parameter_made)
         self._after(
             type(torch.autograd.Variable), "__call__", lambda made, _, *args: follow("Variable", args, {}, made)
@@ -63,6 +61,7 @@ class Patches(ExitStack):
         self._after(torch.amp.GradScaler, "scale", self._scaled)
         self._after(Optimizer, "add_param_group", lambda _, owner, *__: state.optimizer_of(owner, state.sites.here()))
         self._around(Optimizer, "zero_grad", self._zero_grad)
+        self._around(nn.Module, "zero_grad", self._zero_grad)
         for scheduler in (LRScheduler, ReduceLROnPlateau):
             self._after(scheduler, "step", self._scheduled)
         self._after(torch, "compile", self._watch_compiled)  # Its first call imports the compiler.
@@ -83,19 +82,18 @@ class Patches(ExitStack):
 
     def _around(self, owner: Any, name: str, patch: Callable[..., Any]) -> None:
         """Until the block ends, ``owner.name(...)`` is ``patch(original, ...)``."""
-        original = getattr(owner, name) if name in vars(owner) else getattr(owner.__base__, name)
+        own = vars(owner).get(name)
+        original = getattr(owner if own else owner.__base__, name)
 
         @never_compiled
         def patched(*args: Any, **kwargs: Any) -> Any:
-            return patch(original, *args, **kwargs) if self._watching() else original(*args, **kwargs)
+            if self.recorder.paused or not self._watching():
+                return original(*args, **kwargs)
+            return patch(original, *args, **kwargs)
 
         if inspect.isfunction(original):
             functools.update_wrapper(patched, original)
-        self._swap(owner, name, patched)
-
-    def _swap(self, owner: Any, name: str, function: Callable[..., Any]) -> None:
-        own = vars(owner).get(name)
-        setattr(owner, name, staticmethod(function) if isinstance(own, staticmethod) else function)
+        setattr(owner, name, staticmethod(patched) if isinstance(own, staticmethod) else patched)
         if own:
             self.callback(setattr, owner, name, own)
         else:
@@ -110,18 +108,6 @@ class Patches(ExitStack):
             return result
 
         self._around(owner, name, patch)
-
-    def _parameter_setter(self) -> Callable[..., None]:
-        """Written out, since it also runs for every `p.grad = None`."""
-        original = nn.Parameter.__setattr__
-
-        @never_compiled
-        def setter(parameter: nn.Parameter, name: str, value: Any) -> None:
-            original(parameter, name, value)
-            if value is not None and self._watching():
-                self.state.guard(assigned, self.state, parameter, name, value)
-
-        return setter
 
     def _watch_compiled(self, *_: Any) -> None:
         """A compiled graph may make no call that the recorder sees."""
@@ -147,11 +133,11 @@ class Patches(ExitStack):
 
     def _autocast_entered(self, *_: Any) -> None:
         if autocast_depth() == 1:
-            self.state.autocast = self.state.sites.here()
+            self.state.history.autocast = self.state.sites.here()
 
     def _scaled(self, _: Any, scaler: torch.amp.GradScaler, *args: Any) -> None:
         if scaler.is_enabled():
-            self.state.scales = True
+            self.state.history.scales = True
             self.state.accessed("scaled")
 
     def _scheduled(self, result: None, scheduler: LRScheduler, *args: Any) -> None:
@@ -161,19 +147,14 @@ class Patches(ExitStack):
         built = not scheduler.last_epoch
         self.state.emit(Scheduled(self.state.sites.here(), optimizer, type(scheduler).__name__, built))
 
-    def _zero_grad(self, original: Any, optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
-        """One event for the whole optimizer is much cheaper than one for each `p.grad = None`."""
-        lifted = lift(self.recorder)
+    def _zero_grad(self, original: Any, owner: Optimizer | nn.Module, *args: Any, **kwargs: Any) -> None:
+        """One event for the whole optimizer or module is much cheaper than one for each `p.grad = None`."""
+        self.recorder.pause()
         try:
-            original(optimizer, *args, **kwargs)
+            original(owner, *args, **kwargs)
         finally:
-            if lifted:
-                self.recorder.__enter__()
-        self.state.guard(self._cleared, optimizer, sys._getframe(2))
-
-    def _cleared(self, optimizer: Optimizer, caller: FrameType) -> None:
-        record = self.state.optimizers.get(optimizer) or self.state.optimizer_of(optimizer)[0]
-        self.state.accessed("cleared", record.mask, self.state.sites.here(frame=caller))
+            self.recorder.resume()
+        self.state.guard(cleared, self.state, owner, sys._getframe(2))
 
     @never_compiled
     def _before_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -186,7 +167,7 @@ class Patches(ExitStack):
             self.state.guard(count_step, self.state, optimizer, self.state.sites.here(frame=self._frame))
             return None
         self._frame = sys._getframe(1)
-        self._pause()
+        self.recorder.pause()
         if callable(kwargs.get("closure")):
             return args, kwargs | {"closure": self._watched(kwargs["closure"], optimizer)}
         if len(args) > 1 and callable(args[1]):
@@ -198,9 +179,9 @@ class Patches(ExitStack):
         def watched(*args: Any, **kwargs: Any) -> Any:
             if not self.open:
                 return closure(*args, **kwargs)
-            self._resume()
+            self.recorder.resume()
             result = closure(*args, **kwargs)
-            self._pause()
+            self.recorder.pause()
             self._announce(optimizer)
             return result
 
@@ -215,13 +196,4 @@ class Patches(ExitStack):
             if self._step and self._step.before:
                 self.state.guard(self._step.end)
             self._frame = self._step = None
-            self._resume()
-
-    def _pause(self) -> None:
-        """Off the stack of modes the recorder costs nothing. Under another mode it has to stay, and look away."""
-        self._lifted, self.recorder.paused = lift(self.recorder) or self._lifted, True
-
-    def _resume(self) -> None:
-        if self._lifted:
-            self.recorder.__enter__()
-        self._lifted = self.recorder.paused = False
+            self.recorder.resume()

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ...core.internals.modes import UnseenMode, keep_fused_kernels
-from ...core.internals.observing import PROFILER_OPS, SET_GRAD_ENABLED, UNSCALE, in_transform, never_compiled
+from ...core.internals.observing import PROFILER_OPS, SET_GRAD_ENABLED, UNSCALE, in_transform, lift, never_compiled
 from ..events import End
 from ..records import mask_of
 from .backward import Backwards
@@ -35,7 +35,7 @@ class Recorder(UnseenMode):
         self.failures = Failures(self.operations)
         self.backwards = Backwards(self, self.operations, self.failures)
         self.watchers = Watchers(self.operations)
-        self.paused = False  # During an optimizer's step, whose operations aren't the user's.
+        self.paused = self._lifted = False
         state.step_ended = self.growths.step_ended
 
     @never_compiled
@@ -70,6 +70,18 @@ class Recorder(UnseenMode):
             state.accessed("unscaled")
         return result
 
+    def pause(self) -> None:
+        """Stop watching, for operations that aren't the user's, such as those of an optimizer's step.
+
+        Off the stack of modes the recorder costs nothing. Under another mode it has to stay there, and look away.
+        """
+        self._lifted, self.paused = lift(self) or self._lifted, True
+
+    def resume(self) -> None:
+        if self._lifted:
+            self.__enter__()
+        self._lifted = self.paused = False
+
     def grad_switched(self, enabled: bool) -> None:
         state = self.state
         if enabled:
@@ -85,16 +97,6 @@ class Recorder(UnseenMode):
             ) or self.backwards.results.sums.first_bad()
         leaves, growths = list(state.leaves), self.growths.finish()
         self.backwards.numbers.settle(-1 if raised else mask_of(leaf for leaf in leaves if not leaf.backwards))
-        end = End(
-            state.sites.start,
-            leaves,
-            raised,
-            growths,
-            list(state.sightings),
-            state.last,
-            state.backwards,
-            state.updates,
-            state.scales,
-        )
+        end = End(state.sites.start, leaves, raised, growths)
         state.emit(end)
         return end

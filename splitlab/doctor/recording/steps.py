@@ -29,17 +29,20 @@ class RunningStep:
     def __init__(self, state: State, optimizer: Any, site: Site) -> None:
         record, leaves = count_step(state, optimizer, site)
         grads = {leaf: grad for leaf, tensor in leaves.items() if (grad := tensor.grad) is not None}
-        fed = mask_of(grads)
-        update = Update(site, state.lineage.time, record, record.leaves, record.mask, fed, scales=state.scales)
-        update.arrived, update.fresh, update.nonzero = state.arrived & record.mask, state.fresh & fed, fed
+        fed, history = mask_of(grads), state.history
+        update = Update(site, state.lineage.time, record, record.leaves, record.mask, fed)
+        update.arrived, update.fresh, update.nonzero = state.arrived & record.mask, history.fresh & fed, fed
         # Gradients can be changed in ways that no event shows, so look at any that a backward hasn't just left sound.
-        if doubtful := fed & (~state.fresh | state.non_finite):
+        if doubtful := fed & (~history.fresh | state.non_finite):
             for leaf, size in sizes_of({leaf: grads[leaf] for leaf in grads if leaf.bit & doubtful}).items():
                 leaf.given |= size != 0 and not leaf.backwards
                 update.nonzero &= ~leaf.bit if size == 0 else -1
                 update.non_finite |= 0 if math.isfinite(size) else leaf.bit
         rates = [group.get("lr") for group in optimizer.param_groups]
         update.rate = None if None in rates else float(max(rates, default=0))
+        idle_steps, _ = history.idle.pop(record, (0, None))
+        if not fed & update.arrived and len(history.idle) < 100:
+            history.idle[record] = idle_steps + 1, next(iter(history.recent), None)
         state.update(update)
 
         # Measuring takes time, so after the first steps it is for 16-bit weights now and then, and for old gradients.
@@ -54,13 +57,12 @@ class RunningStep:
                 self.before[leaf] = tensor, _sample(tensor).clone(), _sample(grad).count_nonzero()
 
     def end(self) -> None:
-        counts, changes = [], {}
+        counts = []
         for tensor, before, pushed in self.before.values():
             after = _sample(tensor)
             counts += [pushed, (after != before).sum(), (before.isfinite() & ~after.isfinite()).sum()]
         values = iter(numbers(counts))
-        for leaf, (tensor, _, _) in self.before.items():
-            changes[leaf] = Change(next(values), next(values), next(values), tensor.itemsize < 4)
+        changes = {leaf: Change(next(values), next(values), next(values)) for leaf in self.before}
         self.state.emit(Stepped(self.update, changes))
 
 

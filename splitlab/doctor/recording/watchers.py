@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor, nn
 
-from ...core.internals.anatomy import memory_of
+from ...core.internals.anatomy import memory_of, shape_of
 from ...core.internals.observing import has_modes
 from ...core.lines import Author
 from ...core.stack import frames, locals_of
-from ..records import names, union
+from ..records import Operand, names, union
 from .identity import IdTable
 from .operations import Op, Operations
 
@@ -39,8 +39,11 @@ class Watchers:
     def _compared(self, op: Op) -> None:
         if op.node and len(op.inputs) > 1:
             op.node.aliased = memory_of(op.inputs[0]) == memory_of(op.inputs[1])
-            is_early = self.state.backwards < 16 or not (op.node.site and op.node.site.reached)
-            op.node.operands = list(map(self.state.operand, op.inputs[:2])) if is_early and op.name in _LOSSES else ()
+            is_early = self.state.history.backwards < 16 or not (op.node.site and op.node.site.reached)
+            op.node.operands = list(map(self._operand, op.inputs[:2])) if is_early and op.name in _LOSSES else ()
+
+    def _operand(self, tensor: Tensor) -> Operand:
+        return Operand(shape_of(tensor) or (), self.lineage.record_of(tensor), bool(self.lineage.crossed.get(tensor)))
 
     def _softmax(self, op: Op) -> None:
         dim = op.kwargs.get("dim", op.args[1] if len(op.args) > 1 else None)
@@ -71,7 +74,7 @@ class Watchers:
                 if op.node:
                     op.node.pairs = tuple(vector.shape)
                 else:
-                    self.state.pairs = self.state.sites.here(), len(vector)
+                    self.state.history.pairs = self.state.sites.here(), len(vector)
 
     def _asks_for_pairs(self, name: str, column: Tensor, vector: Tensor) -> bool:
         """`a[:, None] - b` does, and so does the sum of squared norms in a distance matrix."""

@@ -4,7 +4,7 @@ import math
 from types import FrameType
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor, nn, optim
 
 from ...core.internals.observing import compiles, has_modes
 from ...core.internals.tensors import version_of
@@ -54,6 +54,15 @@ def _clipped(state: State, leaf: Leaf, reader: FrameType) -> None:
         state.accessed("clipped", leaf.bit, limit=limit)
 
 
+def cleared(state: State, owner: optim.Optimizer | nn.Module, caller: FrameType) -> None:
+    """``owner.zero_grad()`` has run."""
+    if isinstance(owner, nn.Module):
+        mask = mask_of(leaves_of(state, owner))
+    else:
+        mask = (state.optimizers.get(owner) or state.optimizer_of(owner)[0]).mask
+    state.accessed("cleared", mask, state.sites.here(frame=caller))
+
+
 def property_set(state: State, name: str, tensor: Tensor, value: Any) -> None:
     """``tensor.grad``, ``.data`` or ``.requires_grad`` has been set."""
     leaf = state.leaves.get(tensor)
@@ -66,8 +75,8 @@ def property_set(state: State, name: str, tensor: Tensor, value: Any) -> None:
         state.accessed("cleared" if value is None else "replaced", leaf.bit)
     elif name == "data":
         overwrite(state, leaf, site := state.sites.here(), [value], "data")
-        if tensor.itemsize < 4 and not (leaf.was_half or leaf.halved):
-            leaf.halved = site
+        if leaf.half != (tensor.itemsize < 4):
+            leaf.half, leaf.halved = not leaf.half, site
     elif name == "requires_grad":
         site = state.sites.here()
         if leaf.frozen and tensor.requires_grad and site.author is Author.USER:
@@ -93,7 +102,7 @@ def overwrite(state: State, leaf: Leaf, site: Site, sources: list[Tensor], op: s
         return  # A move to another device, as at the end of a trainer's run.
     leaf.written, leaf.origin = site, values
     leaf.copied |= op == "copy" and not leaf.backwards
-    leaf.follows |= bool(state.backwards and values & ~leaf.bit)
+    leaf.follows |= bool(state.history.backwards and values & ~leaf.bit)
     # A compiled step can lose its hooks and still run as plain Python.
     if site.author is Author.COMPILED or (leaf.optimizer and not leaf.stepped and any(map(compiles, frames()))):
         state.blind(site)
@@ -108,26 +117,18 @@ def overwrite(state: State, leaf: Leaf, site: Site, sources: list[Tensor], op: s
 
 def assigned(state: State, owner: nn.Module | nn.Parameter, name: str, value: Any) -> None:
     """An attribute of a module or of a parameter has been set."""
-    matters = value.requires_grad if isinstance(value, Tensor) else not isinstance(value, int | float | str | None)
-    if matters and isinstance(owner, nn.Module):
+    if isinstance(owner, nn.Module) and isinstance(value, nn.Module | nn.Parameter):
+        state.lineage.time += 1
         site = state.sites.here()
-        (state.attributes.get(owner) or state.attributes.set(owner, {}))[name] = site
-        _adopt(state, value, site)
+        for leaf in leaves_of(state, value):
+            leaf.assigned = site, state.lineage.time
+    for tensor in value if isinstance(value, tuple) else [value]:
+        if isinstance(owner, nn.Module) and isinstance(tensor, Tensor) and (node := state.lineage.node_of(tensor)):
+            node.stored = state.sites.here()
     if name == "training" and value and isinstance(owner, nn.Module) and has_modes(owner):
         switched(state, owner, None)  # Lightning sets each layer's mode back like this, without `train()`.
     if name in FLAGS and name in vars(owner) and isinstance(value, bool):
         state.emit(Flag(name, state.sites.here(), value, leaves_of(state, owner)))
-
-
-def _adopt(state: State, value: Any, site: Site) -> None:
-    state.lineage.time += 1
-    if isinstance(value, nn.Module | nn.Parameter):
-        for leaf in leaves_of(state, value):
-            leaf.assigned = site, state.lineage.time
-        return
-    for tensor in value if isinstance(value, tuple) else [value]:
-        if isinstance(tensor, Tensor) and (node := state.lineage.node_of(tensor)):
-            node.stored = site
 
 
 def switched(state: State, module: nn.Module, site: Site | None) -> None:

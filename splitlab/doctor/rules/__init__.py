@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from ..events import HANDLERS
+from ..events import HANDLERS, History
 from ..findings import Findings
 from .base import Rule
 from .cuts import CutGraph, DeadTerm
@@ -35,7 +35,7 @@ RULES: tuple[type[Rule], ...] = (
 )
 
 
-def listeners(findings: Findings) -> dict[type, list[Callable[[Any], None]]]:
+def listeners(findings: Findings, history: History) -> dict[type, list[Callable[[Any], None]]]:
     """Start every rule, and list the methods that hear each type of event."""
-    rules = [rule(findings) for rule in RULES]
+    rules = [rule(findings, history) for rule in RULES]
     return {event: [getattr(rule, name) for rule in rules if hasattr(rule, name)] for event, name in HANDLERS.items()}

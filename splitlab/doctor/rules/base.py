@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Sequence
 
+from ..events import History
 from ..findings import Findings
 from ..records import Leaf, mask_of, names
 
@@ -14,11 +15,11 @@ BORROWED = FIXED | names("backbone pretrained base extractor vgg perceptual rewa
 class Rule:
     """Give it an ``on_...`` method for each event that it needs. It must keep no node beyond the next backward.
 
-    ``self.say`` takes a key of ``advice.toml``.
+    ``self.say`` takes a key of ``advice.toml``, and ``self.history`` is the run so far.
     """
 
-    def __init__(self, findings: Findings) -> None:
-        self.findings, self.say, self.blame = findings, findings.say, findings.blame
+    def __init__(self, findings: Findings, history: History) -> None:
+        self.history, self.findings, self.say, self.blame = history, findings, findings.say, findings.blame
         self.start()
 
     def start(self) -> None:

@@ -2,12 +2,11 @@
 
 import functools
 import re
-from collections import deque
 
 from ...core.lines import Author
 from ..events import Backward, End, GradAccess, Raised, Update
 from ..findings import Related
-from ..records import UNCUT, Cuts, Earlier, GraphCut, Leaf, Optimizer, Site, mask_of, merged, union
+from ..records import UNCUT, Cuts, Earlier, GraphCut, Leaf, Site, mask_of, merged, union
 from ..source import line_of
 from .base import Rule, Trained
 
@@ -22,41 +21,26 @@ class CutGraph(Rule):
     """An optimizer holds a weight that never gets a gradient, and a cut lies between that weight and the loss."""
 
     def start(self) -> None:
-        self.recent: deque[Backward] = deque(maxlen=8)
         self.blamed_cuts: dict[Leaf, GraphCut] = {}
         self.escapes: dict[Leaf, list[GraphCut]] = {}  # What has turned its values into numbers before every step.
-        # An optimizer's latest steps on no gradient at all, right after a backward that no other optimizer used.
-        self.empty_steps: dict[Optimizer, tuple[Backward, int]] = {}
         self.in_graphs = 0  # The leaves behind any loss.
-        self.served = False  # Whether an update has used the last backward.
 
     def on_backward(self, backward: Backward) -> None:
         self.in_graphs |= union(root.mask for root in backward.roots)
-        if backward.accumulates:
-            self.recent.appendleft(backward)
-            self.served = False
 
     def on_update(self, update: Update) -> None:
-        if not self.recent:
-            return
-        last, optimizer = self.recent[0], update.optimizer
         if update.fresh != update.mask:
             self._trace([leaf for leaf in update.leaves if leaf.requires_grad])
-        if last.mask & update.fed:  # The backward was for these weights, so its cuts are deliberate.
-            self.served = True
-            self.empty_steps = {key: old for key, old in self.empty_steps.items() if old[0].site is not last.site}
-        before = self.empty_steps.pop(optimizer, None) if optimizer else None
-        if optimizer and not update.arrived and not self.served:
-            self.empty_steps[optimizer] = last, before[1] + 1 if before else 1
 
     def _trace(self, leaves: list[Leaf]) -> None:
         starved = [leaf for leaf in leaves if not leaf.backwards and leaf not in self.blamed_cuts]
-        if not (mask := mask_of(starved)):
+        mask, recent = mask_of(starved), list(self.history.recent)[:8]
+        if not (mask and recent):
             return
-        for backward in self.recent:
+        for backward in recent:
             for cut in widest(backward.cuts, mask):
                 self.blamed_cuts = {leaf: cut for leaf in starved if leaf.bit & backward.cuts[cut]} | self.blamed_cuts
-        escaped = functools.reduce(merged, [backward.escaped for backward in self.recent], UNCUT)
+        escaped = functools.reduce(merged, [backward.escaped for backward in recent], UNCUT)
         cuts = widest(escaped, mask)
         for leaf in starved:
             if self.escapes.get(leaf) != []:
@@ -74,17 +58,17 @@ class CutGraph(Rule):
             cuts = [self.blamed_cuts[leaf]] if leaf in self.blamed_cuts else [cut for cut in escapes if cut.returns]
             cuts += escapes if stuck else []
             if cuts and not (leaf.backwards or leaf.given or (learning and trained.has_target(leaf))):
-                self._cut_off(cuts[0], leaf)
-            elif leaf.stepped and self.recent and not (cuts or leaf.bit & self.in_graphs or leaf.backwards):
+                self._cut_off(cuts[0], [leaf])
+            elif leaf.stepped and self.history.recent and not (cuts or leaf.bit & self.in_graphs or leaf.backwards):
                 for site in [site for site in leaf.uses if site.author is Author.USER][:1]:
                     self.say("cut-graph.unused", site, leaf.bit, note=True)
-        for optimizer, (backward, steps) in self.empty_steps.items():
+        # A weight can also have gradients from another loss, and none from the one that its optimizer steps after.
+        for optimizer, (steps, backward) in self.history.idle.items():
             leaves = [leaf for leaf in self.unexplained(optimizer.leaves) if leaf.requires_grad and not leaf.given]
-            cuts = widest(backward.cuts, mask_of(leaves))
-            if steps > 1 and cuts and not any(leaf.follows for leaf in leaves):
-                for leaf in (leaf for leaf in leaves if leaf.bit & backward.cuts[cuts[0]]):
-                    self._cut_off(cuts[0], leaf)
-        if (end.backwards or end.raised) and not self.findings.kinds:
+            if steps > 1 and backward and not backward.used and not any(leaf.follows for leaf in leaves):
+                for cut in widest(backward.cuts, mask_of(leaves) & ~backward.mask)[:1]:
+                    self._cut_off(cut, [leaf for leaf in leaves if leaf.bit & backward.cuts[cut]])
+        if (self.history.backwards or end.raised) and not self.findings.kinds:
             self._nothing_to_apply(end)
 
     def _nothing_to_apply(self, end: End) -> None:
@@ -96,7 +80,7 @@ class CutGraph(Rule):
             for leaf in weights if (site.file, site.line) == (raised.site.file, raised.site.line) else ():
                 if leaf.node is node and not leaf.backwards:
                     self.say("cut-graph.none", site, leaf.bit, name=leaf)
-        elif end.updates > 1 and weights and not trains:
+        elif self.history.updates > 1 and weights and not trains:
             self._all_frozen("cut-graph.nothing-trains", weights, end.site, {})
 
     def _all_frozen(self, key: str, leaves: list[Leaf], backward: Site, related: Related) -> None:
@@ -105,9 +89,9 @@ class CutGraph(Rule):
         where = (frozen[-1].frozen or Earlier("requires_grad", backward)) if frozen else backward
         self.say(key, where, mask_of(frozen), related, fix="cut-graph.frozen")
 
-    def _cut_off(self, cut: GraphCut, leaf: Leaf) -> None:
-        if not self._rebinds(cut, leaf):
-            self.blame("cut-graph.line", cut, leaf.bit)
+    def _cut_off(self, cut: GraphCut, leaves: list[Leaf]) -> None:
+        if mask := mask_of(leaf for leaf in leaves if not self._rebinds(cut, leaf)):
+            self.blame("cut-graph.line", cut, mask)
 
     def _rebinds(self, cut: GraphCut, leaf: Leaf) -> bool:
         """`z = z.clamp(...)` is meant to change an optimized tensor, so giving it a graph would be no cure."""

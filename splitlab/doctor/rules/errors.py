@@ -1,9 +1,8 @@
 """The cause of an error from autograd, an optimizer or DistributedDataParallel, and the backward that is wrong."""
 
 import re
-from collections import deque
 
-from ..events import Backward, End, Overwrite, Raised, Update
+from ..events import Backward, End, Overwrite, Raised
 from ..findings import ADVICE, Related, Where
 from ..records import Earlier, Leaf, RecordedNode, Site, mask_of, union
 from ..source import line_of
@@ -14,21 +13,14 @@ from .cuts import widest
 class Errors(Rule):
     """An error shows where the damage is noticed. This goes back to the line that did it."""
 
-    def start(self) -> None:
-        self.steps: deque[Update] = deque(maxlen=16)
-
-    def on_update(self, update: Update) -> None:
-        self.steps.append(update)
-
-    def on_backward(self, backward: Backward) -> None:
-        for node in backward.ignoring:
-            self.say("custom-backward.ignores", node.custom or backward.site, node.mask, name=node.kind)
-        for saver, write, _ in backward.overwrites:
-            if saver and write:
-                related = {"It is saved at": saver.site}
-                self.say("overwritten.silently", write, saver.mask, related, op=saver.op, fix="overwritten.write")
-
     def on_end(self, end: End) -> None:
+        for what, site, name, mask, saved in self.history.sightings:  # These two give wrong gradients and no error.
+            if site and what == "ignored gradient":
+                self.say("custom-backward.ignores", site, mask, name=name)
+            elif site and what == "silent overwrite":
+                self.say(
+                    "overwritten.silently", site, mask, {"It is saved at": saved}, op=name, fix="overwritten.write"
+                )
         if not (raised := end.raised):
             return
         backward, message = raised.backward, raised.message
@@ -39,7 +31,7 @@ class Errors(Rule):
         elif backward and "not have been used in the graph" in message:
             self._unused_input(raised, backward, end.leaves)
         elif "Expected to have finished reduction" in message:
-            self._unused_weights(raised, end.leaves, end.last.mask if end.last else 0)
+            self._unused_weights(raised, end.leaves, self.history.recent[0].mask if self.history.recent else 0)
         elif raised.missing and raised.missing[1].site and "NoneType" in message:
             self.say("never-updated.non-leaf", raised.missing[1].site, 0, {"It is read at": raised.missing[0]})
         elif not (
@@ -52,7 +44,7 @@ class Errors(Rule):
         key = next((key for key, entry in ADVICE.items() if re.search(entry.get("error", "$^"), raised.message)), "")
         blames = ADVICE[key]["blames"] if key else "node"
         if blames == "operand":
-            results = [operand.node for operand in raised.operands if operand.node and operand.node.kind != "Leaf"]
+            results = [operand for operand in raised.operands if operand.kind != "Leaf"]
             node = next(iter(backward.roots if backward else results), None)
         elif blames == "checkpoint" and backward:
             node = next((node for node in backward.nodes[::-1] if node.kind == "CheckpointFunction"), None)
@@ -64,7 +56,7 @@ class Errors(Rule):
             self.say(key, where, node.mask if node else 0, related, error=error)
 
     def _unused_input(self, raised: Raised, backward: Backward, leaves: list[Leaf]) -> None:
-        unused = [operand.node for operand in raised.operands if operand.node and operand.node not in backward.nodes]
+        unused = [operand for operand in raised.operands if operand not in backward.nodes]
         mask, related = mask_of(leaf for leaf in leaves if leaf.node in unused), {"It fails at": raised.site}
         copies = [leaf.born for leaf in leaves if leaf.copied and leaf.born and leaf.node in backward.nodes]
         if cuts := widest(backward.cuts, mask):
@@ -109,7 +101,7 @@ class Errors(Rule):
 
     def _overwritten(self, raised: Raised, backward: Backward, overwrite: Overwrite) -> None:
         node, write, leaf = overwrite
-        later = [update for update in self.steps if node and update.time >= node.time]
+        later = [update for update in reversed(self.history.steps) if node and update.time >= node.time]
         step = next((update.site for update in later if leaf and update.fed & leaf.bit), None)
         saved, mask = (node.site, node.mask) if node else (None, 0)
         related = {"It is saved at": saved, "It changes at": step or write, "Backward fails at": backward.site}

@@ -1,7 +1,6 @@
 """What happens to gradients between backward and the step: they are used twice, cleared unused, or clipped amiss."""
 
 from collections import Counter
-from dataclasses import dataclass
 
 from ...core.lines import Author
 from ..events import Backward, End, GradAccess, Update
@@ -58,7 +57,7 @@ class NeverCleared(Rule):
                 self.say("never-cleared.stray" if by else "never-cleared.used", site, mask, related)
         self._forget(update.mask)
         self.spent |= update.fed
-        if (last := update.after) and last.mask & update.fed and last.mask & ~update.mask:
+        if (last := next(iter(self.history.recent), None)) and last.mask & update.fed and last.mask & ~update.mask:
             passed = mask_of(leaf for leaf in last.leaves if leaf.upstream & update.fed and not leaf.bit & update.mask)
             self.strays[last.site] = passed & ~self.spent
 
@@ -68,64 +67,36 @@ class NeverCleared(Rule):
                 self.say("never-cleared.read", site, leaf.bit, name=leaf)
 
 
-@dataclass(slots=True)
-class Unapplied:
-    """What has become of one backward's gradients."""
-
-    site: Site
-    due: int  # Leaves whose optimizer hasn't stepped since.
-    left: int  # Those that haven't been cleared.
-    used: bool = False
-    wiped: GradAccess | None = None
-
-
 class WipedGradient(Rule):
     """Before most steps, a backward's gradients are cleared without having been used."""
 
     def start(self) -> None:
-        self.pending: list[Unapplied] = []
         self.score: Counter[Site] = Counter()
-        self.losses: dict[Site, tuple[Unapplied, Update, bool]] = {}
-
-    def on_backward(self, backward: Backward) -> None:
-        if backward.accumulates:
-            self.pending = [*self.pending[-15:], Unapplied(backward.site, backward.mask, backward.mask)]
-
-    def on_grad_access(self, event: GradAccess) -> None:
-        for grads in self.pending:
-            if grads.left & event.mask:
-                grads.used |= event.action in ("read", "replaced")
-                if event.action in ("cleared", "replaced"):
-                    grads.left, grads.wiped = grads.left & ~event.mask, event
+        self.losses: dict[Site, tuple[Site, GradAccess, Update, bool]] = {}
 
     def on_update(self, update: Update) -> None:
-        due = [grads for grads in self.pending if grads.due & update.mask]
+        due = [backward for backward in self.history.recent if backward.due & update.mask]
         if not due or update.optimizer is None:
             return
-        starved = not update.nonzero and not any(grads.left & update.mask for grads in due)
-        lost = [grads for grads in due if starved or not (grads.used or grads.left)]
-        if 2 * len(lost) >= len(due) and lost[-1].wiped:  # Fewer may be the leftovers of an epoch.
-            self.losses[update.site] = lost[-1], update, starved
-            self.score[update.site] += 2 if starved or lost[-1].site is due[-1].site else 1
+        starved = not update.nonzero and not any(backward.kept & update.mask for backward in due)
+        lost = [backward for backward in due if starved or not (backward.used or backward.kept)]
+        if 2 * len(lost) >= len(due) and lost[0].wiped:  # Fewer may be the leftovers of an epoch.
+            self.losses[update.site] = lost[0].site, lost[0].wiped, update, starved
+            self.score[update.site] += 2 if starved or lost[0].site is due[0].site else 1
         else:
             self.score[update.site] -= 2
-        for grads in due:
-            grads.used |= bool(grads.left & update.mask)
-            grads.due &= ~update.mask
-        self.pending = [grads for grads in self.pending if grads.due]
 
     def on_end(self, end: End) -> None:
-        # Throwing a batch away now and then is a choice. Doing so before most steps is not.
-        for step, (grads, update, starved) in sorted(self.losses.items(), key=lambda item: not item[1][-1]):
-            # After another fault, a backward that nothing uses is a consequence.
-            if self.score[step] < 2 or grads.wiped is None or (self.findings.kinds and not starved):
+        reached = mask_of(leaf for leaf in end.leaves if leaf.backwards)
+        for step, (backward, wiped, update, starved) in sorted(self.losses.items(), key=lambda item: not item[1][-1]):
+            # Throwing a batch away now and then is a choice. After another fault, an unused backward is a consequence.
+            if self.score[step] < 2 or (self.findings.kinds and not starved):
                 continue
-            site, mask = grads.wiped.site, update.mask & mask_of(leaf for leaf in end.leaves if leaf.backwards)
-            related = {"They are computed at": grads.site, "And cleared at": site, "The step is at": step}
-            if starved and update.time > grads.wiped.time + 1:  # A forward has run since.
-                self.say("wiped-gradient.step-first", step, mask, related)
+            related = {"They are computed at": backward, "And cleared at": wiped.site, "The step is at": step}
+            if starved and update.time > wiped.time + 1:  # A forward has run since.
+                self.say("wiped-gradient.step-first", step, update.mask & reached, related)
             else:
-                self.say("wiped-gradient.all" if starved else "wiped-gradient.some", site, mask, related)
+                self.say(f"wiped-gradient.{'all' if starved else 'some'}", wiped.site, update.mask & reached, related)
 
 
 class Clipping(Rule):
@@ -140,7 +111,7 @@ class Clipping(Rule):
     def on_grad_access(self, event: GradAccess) -> None:
         if event.action == "clipped":
             self.clips[event.site] = self.clips.get(event.site, 0) | event.mask
-            if event.mask & event.waiting:
+            if event.mask & self.history.fresh:
                 self.effective.add(event.site)
                 # A limit of thousands has been multiplied by the scale.
                 self.too_early = event.site if self.scaled and event.limit < 1000 else None
@@ -149,7 +120,7 @@ class Clipping(Rule):
         # Who reads them may unscale by hand.
         elif event.action == "unscaled" or (event.action == "read" and event.site.author is Author.USER):
             if event.action == "unscaled" and self.too_early:
-                self.say("clipping.scaled", self.too_early, event.waiting)
+                self.say("clipping.scaled", self.too_early, self.history.fresh)
             self.scaled = self.too_early = None
 
     def on_update(self, update: Update) -> None:

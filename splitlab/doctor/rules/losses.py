@@ -64,8 +64,8 @@ class Losses(Rule):
             return
         if narrow and wide == (*narrow, 1) and narrow[-1] > 1:
             self._all_pairs(site, narrow, loss)
-        elif backward.pairs and wide != narrow:
-            made, rows = backward.pairs
+        elif self.history.pairs and wide != narrow:
+            made, rows = self.history.pairs
             if (rows, rows) in (wide, narrow) and {wide, narrow} <= {(rows, rows), (rows, 1), (rows,)}:
                 self._all_pairs(made, (rows,), loss)
 
@@ -85,7 +85,7 @@ class Losses(Rule):
             self.say("broadcast-loss.pairs", site, node.mask, column=(*shape, 1), vector=shape)
 
     def on_end(self, end: End) -> None:
-        for what, site, op, _, has_in_place_form in end.sightings if end.backwards else ():
+        for what, site, op, _, has_in_place_form in self.history.sightings if self.history.backwards else ():
             if what == "dropped" and site and (has_in_place_form or op in _ALTERS | _KEEPS_VALUES):
                 self.say("dropped-result.dropped", site, note=op in _KEEPS_VALUES, op=op)
 

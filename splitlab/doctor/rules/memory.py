@@ -14,10 +14,7 @@ class GrowingGraph(Rule):
                 continue
             if growth.line or (growth.across_steps and growth.size > 2):
                 # A few results that are dropped again after an evaluation cost memory only for a moment.
-                lasts = (
-                    growth.is_total or growth.across_steps or growth.size > 20 or (growth.outlives and not end.updates)
-                )
+                for_good = growth.is_total or growth.across_steps or (growth.outlives and not self.history.updates)
                 related = {"The value is made at": growth.made, "The graph is retained at": growth.retained}
-                self.say(
-                    "growing-graph.growth", growth.line or growth.made, 0, related, note=not lasts, name=growth.name
-                )
+                note = not for_good and growth.size <= 20
+                self.say("growing-graph.growth", growth.line or growth.made, 0, related, note, name=growth.name)

@@ -3,7 +3,7 @@
 import itertools
 from collections import Counter
 
-from ..events import Backward, End, Flag, Freeze, GradAccess, Stepped, Switch, Update
+from ..events import Backward, End, Flag, Freeze, Stepped, Switch, Update
 from ..records import Earlier, Leaf, Site, mask_of, union
 from ..source import is_multiplied, line_of
 from .base import Rule, words
@@ -17,13 +17,11 @@ class NotFrozen(Rule):
     def start(self) -> None:
         self.flags: dict[Leaf, Flag] = {}
         self.frozen_then: dict[Leaf, Site | None] = {}  # For a flag of True on a frozen leaf, where it was frozen.
-        self.zeroed: list[GradAccess] = []
         self.drifts: Counter[Site] = Counter()
         self.switched: dict[tuple[Site, bool], int] = {}  # What each line has frozen or thawed before any backward.
-        self.trains = False
 
     def on_freeze(self, event: Freeze) -> None:
-        if not self.trains:
+        if not self.history.backwards:
             key = event.site, event.frozen
             self.switched[key] = self.switched.get(key, 0) | event.leaf.bit
 
@@ -34,13 +32,6 @@ class NotFrozen(Rule):
             if flag.value and not leaf.requires_grad:
                 self.frozen_then[leaf] = leaf.frozen
 
-    def on_backward(self, backward: Backward) -> None:
-        self.zeroed, self.trains = [], True
-
-    def on_grad_access(self, event: GradAccess) -> None:
-        if event.action == "cleared" and len(self.zeroed) < 10_000:
-            self.zeroed.append(event)
-
     def on_update(self, update: Update) -> None:
         for leaf, flag in self.flags.items() if update.optimizer else ():
             trains = leaf.signal and leaf.bit & update.fresh & ~self.findings.explained
@@ -50,11 +41,11 @@ class NotFrozen(Rule):
                 self.say(f"not-frozen.{key}", where, leaf.bit, {"They change at": update.site}, name=flag.name)
 
     def on_stepped(self, event: Stepped) -> None:
-        update, attempts = event.update, {}
+        update, last, attempts = event.update, next(iter(self.history.recent), None), {}
         for leaf, change in event.changes.items() if update.fresh else ():
             if change.moved and not leaf.bit & update.fresh:
-                zeroed = (one.site for one in self.zeroed if one.mask & leaf.bit & update.arrived)
-                attempts[leaf] = next(zeroed, None) if leaf.requires_grad else leaf.frozen
+                zeroed = last.wiped.site if last and last.wiped and leaf.bit & last.mask & update.arrived else None
+                attempts[leaf] = zeroed if leaf.requires_grad else leaf.frozen
         self.drifts.update(set(filter(None, attempts.values())))
         for leaf, site in attempts.items():
             if site and self.drifts[site] > 1:
@@ -64,7 +55,7 @@ class NotFrozen(Rule):
         for leaf, frozen in self.frozen_then.items():
             flag = self.flags[leaf]
             untouched = leaf.frozen is frozen and not any(other.backwards for other in flag.leaves)
-            if flag.site and flag.value and untouched and end.updates:
+            if flag.site and flag.value and untouched and self.history.updates:
                 self.say("never-updated.flag", flag.site, leaf.bit, name=flag.name)
         self._find_undone_freezes(mask_of(leaf for leaf in end.leaves if leaf.stepped and leaf.signal))
 
@@ -99,7 +90,7 @@ class Modules(Rule):
     def on_update(self, update: Update) -> None:
         switches = [one for one in set(self.in_eval.values()) if one.mask & update.fresh and not one.is_layer]
         built = update.optimizer.site if update.optimizer else None
-        trained, evaluated = self.trained.get(built, 0), update.after.evaluated if update.after else 0
+        trained, evaluated = self.trained.get(built, 0), self.history.evaluated
         for site, _, _, mask, time, _ in switches:
             # Training in eval mode can be a choice. Two signs that the call was for a validation make it a slip.
             slip = (time < evaluated) + bool(mask & trained) + (site in self.repeated) > 1 and site is not None
@@ -115,11 +106,11 @@ class Modules(Rule):
         trained = union(self.trained.values())
         unregistered = any(leaf.unregistered and leaf.bit & self.findings.explained for leaf in end.leaves)
         used = mask_of(leaf for leaf in end.leaves if leaf.backwards)
-        for what, site, name, mask, detail in end.sightings:
+        for what, site, name, mask, detail in self.history.sightings:
             where, line = site or Earlier(name, end.site), line_of(site) if site else ""
             if what == "dropout in eval" and not unregistered:  # eval() can't reach such layers either.
                 self.say("wrong-mode.dropout", where, note="training=True" in line)
-            elif what == "frozen batch norm" and end.updates:
+            elif what == "frozen batch norm" and self.history.updates:
                 self.say("not-frozen.statistics", where, note=True)
             elif what == "evaluation" and mask & trained and site not in self.in_losses:
                 self.say("wrong-mode.evaluation", where, note=True, op=name)

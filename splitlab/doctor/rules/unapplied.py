@@ -4,7 +4,7 @@ import functools
 import math
 from collections import Counter
 
-from ..events import Backward, End, GradAccess, Update
+from ..events import Backward, End, GradAccess
 from ..records import Earlier, Leaf, Optimizer, Site, Unregistered, mask_of, union
 from .base import BORROWED, Rule, Trained
 
@@ -16,11 +16,8 @@ class NeverApplied(Rule):
     """Finds the weights that have gradients and never change, and then why. It stays quiet if that looks deliberate."""
 
     def start(self) -> None:
-        self.idle: dict[Optimizer, tuple[int, int]] = {}  # Its latest steps with no gradient, and who got one instead.
         self.cleared = self.cleared_twice = 0
         self.reached: dict[Site, int] = {}
-        self.unused: dict[Site, int] = {}  # For a backward that has served no update yet, what is left of it.
-        self.served: set[Site] = set()
         self.behind: dict[int, int] = {}  # For each layer's leaves, those behind its first use.
         self.partly_trained: set[str] = set()  # The models that have a matrix which no optimizer steps.
         self.weights = 0  # The leaves that multiply a layer's result, and so are no data.
@@ -29,10 +26,7 @@ class NeverApplied(Rule):
     def on_backward(self, backward: Backward) -> None:
         if not backward.accumulates:
             return
-        site = backward.site
-        self.reached[site] = self.reached.get(site, 0) | backward.mask
-        if site not in self.served:
-            self.unused[site] = backward.mask
+        self.reached[backward.site] = self.reached.get(backward.site, 0) | backward.mask
         for node in backward.nodes if backward.count <= 2 else ():
             if node.uses:
                 self.compared |= self.behind.setdefault(node.uses, node.mask) ^ node.mask
@@ -45,22 +39,12 @@ class NeverApplied(Rule):
         if event.action == "cleared":
             self.cleared_twice |= self.cleared & event.mask
             self.cleared |= event.mask
-            self.unused = {site: left & ~event.mask for site, left in self.unused.items()}
-
-    def on_update(self, update: Update) -> None:
-        if self.unused:
-            self.served.update(site for site, left in self.unused.items() if left & update.fed)
-            self.unused.clear()
-        if update.optimizer:
-            steps, others = self.idle.pop(update.optimizer, (0, 0))
-            if not update.fed & update.arrived and len(self.idle) < 100:
-                self.idle[update.optimizer] = steps + 1, others | (update.after.mask if update.after else 0)
 
     def _may_be_waiting(self, leaf: Leaf, stepped: int) -> bool:
         """Like a generator while its critic warms up, it has an optimizer and only feeds weights that do step."""
         if not leaf.optimizer or not leaf.company & stepped or leaf.upstream & stepped:
             return False
-        own = union(mask for site, mask in self.reached.items() if site not in self.served)
+        own = union(mask for site, mask in self.reached.items() if not site.served)
         return not leaf.bit & self.cleared_twice or bool(leaf.bit & self.compared & ~own)
 
     def on_end(self, end: End) -> None:
@@ -68,19 +52,23 @@ class NeverApplied(Rule):
             if leaf.unregistered and not leaf.unregistered.siblings:
                 self._unregistered(leaf, leaf.unregistered, end.site)
         stepped = [leaf for leaf in end.leaves if leaf.stepped]
-        held, skips = mask_of(stepped), bool(self.findings.kinds) or end.scales
+        held, skips = mask_of(stepped), bool(self.findings.kinds) or self.history.scales
         moving = [leaf for leaf in end.leaves if leaf.signal and (leaf.changed or leaf.bit & held)]
         trained_among = functools.cache(lambda mask: Trained([leaf for leaf in moving if leaf.bit & mask]))
         trained = trained_among(-1)
         self.partly_trained = {leaf.model for leaf in end.leaves if len(leaf.shape) > 1 and not leaf.bit & held}
-        idle_optimizers = [one for one, (steps, _) in self.idle.items() if steps >= min(2, one.steps)]
-        idle_optimizers = [one for one in idle_optimizers if not one.mask & self.findings.explained]
+        # The optimizers that step on no gradient, and the leaves that get one instead.
+        idle = {
+            one: backward.mask if backward else 0
+            for one, (steps, backward) in self.history.idle.items()
+            if steps >= min(2, one.steps) and not one.mask & self.findings.explained
+        }
         used_once = Counter((leaf.born, leaf.shape) for leaf in end.leaves if leaf.backwards == 1 and not leaf.alive)
         for leaf in self.unexplained(end.leaves):
             if not leaf.last or not leaf.signal or leaf.changed or leaf.bit & held or self._may_be_waiting(leaf, held):
                 continue
             partner = next((other.optimizer for other in stepped if other.bit & leaf.company), None)
-            idle_optimizer = next((one for one in idle_optimizers if self.idle[one][1] & leaf.bit), None)
+            idle_optimizer = next((one for one, others in idle.items() if others & leaf.bit), None)
             if leaf.optimizer and leaf.bit & self.cleared_twice and leaf.backwards > 1:
                 if not skips and not trained.set_apart(leaf):  # Whoever reads the gradients may want only those.
                     self._no_step(leaf, leaf.last, leaf.optimizer, note=leaf.inspected)
@@ -96,22 +84,19 @@ class NeverApplied(Rule):
                     self._other_tensors(leaf, idle_optimizer, leaf.last)
             elif partner and leaf.backwards > 1:
                 self._left_out(leaf, partner, trained_among(leaf.company), leaf.last)
-            elif leaf.optimizer and leaf.backwards > 8 and not (end.updates or leaf.inspected or skips):
-                self.say("never-updated.no-step", leaf.last, leaf.bit, note=True)  # It may be accumulating.
         if not self.findings.kinds and stepped and all(leaf.given and not leaf.uses for leaf in stepped):
             self._only_copies_step(stepped, end.leaves)
-        for one in idle_optimizers:
-            steps, others = self.idle[one]
+        for one, others in idle.items():
             copies = [leaf.born for leaf in end.leaves if leaf.bit & others and leaf.copied and leaf.born]
-            if one.last and steps == one.steps > 1 and not self.findings.kinds:
+            if one.last and self.history.idle[one][0] == one.steps > 1 and not self.findings.kinds:
                 if copies:
                     self.say("never-updated.copy", copies[0], one.mask, {_BUILT: one.site, "It steps at": one.last})
-                elif not end.backwards and all(leaf.uses and not leaf.given for leaf in one.leaves[:1]):
+                elif not self.history.backwards and all(leaf.uses and not leaf.given for leaf in one.leaves[:1]):
                     self.say("never-updated.no-backward", one.last, one.mask)
 
     def _no_step(self, leaf: Leaf, last: Site, optimizer: Optimizer, note: bool) -> None:
         """The step belongs after the weight's own backward, and not after another network's that passes through it."""
-        own = (site for site, mask in self.reached.items() if mask & leaf.bit and site not in self.served)
+        own = (site for site, mask in self.reached.items() if mask & leaf.bit and not site.served)
         self.say("never-updated.no-step", next(own, last), leaf.bit, {_BUILT: optimizer.site}, note)
 
     def _other_tensors(self, leaf: Leaf, optimizer: Optimizer, backward: Site) -> None:

@@ -5,7 +5,7 @@ from collections import Counter, deque
 from typing import NamedTuple
 
 from ...core.lines import Author
-from ..events import Backward, End, Flow, NonFinite, Stepped, Update
+from ..events import Backward, End, Flows, NonFinite, Stepped, Update
 from ..findings import fix_for
 from ..records import Earlier, RecordedNode, Site, mask_of, names
 from .base import Rule
@@ -19,7 +19,6 @@ class NonFiniteGradient(Rule):
         self.in_loss: NonFinite | None = None
         self.clean = self.spoilt = 0
         self.done = False
-        self.last: Update | None = None
         self.sizes: deque[float] = deque(maxlen=64)  # Of the whole gradient, in the latest finite passes.
 
     def on_backward(self, backward: Backward) -> None:
@@ -32,12 +31,11 @@ class NonFiniteGradient(Rule):
             self.sizes.append(sum(backward.sizes.values()))
 
     def on_update(self, update: Update) -> None:
-        if self.pending and not update.scales:
+        if self.pending and not self.history.scales:
             if update.non_finite:
                 self._report(*self.pending)
             elif update.fed & self.pending[1]:  # The user has cleaned them.
                 self.clean, self.pending = self.clean + 1, None
-        self.last = update
 
     def on_stepped(self, event: Stepped) -> None:
         if spoilt := mask_of(leaf for leaf, change in event.changes.items() if change.spoilt):
@@ -48,13 +46,14 @@ class NonFiniteGradient(Rule):
         if start and (not self.clean or end.raised or start.where == "weights"):
             # A GradScaler skips the steps that overflow. That is healthy unless it can never stop doing so.
             overflows = start.where != "weights" and (start.half or start.op == "softmax" or not fix_for(start.op))
-            if not end.scales or (not overflows and self.spoilt > 1):
+            if not self.history.scales or (not overflows and self.spoilt > 1):
                 self._report(start, mask)
-        if (start := self.in_loss) and start.where == "forward" and not (self.done or end.scales):
+        if (start := self.in_loss) and start.where == "forward" and not (self.done or self.history.scales):
             self.say("non-finite.loss", start.site, op=start.op, fix=fix_for(start.op))
 
     def _report(self, start: NonFinite, mask: int) -> None:
-        done, self.done, last, sizes = self.done, True, self.last, list(filter(None, self.sizes))
+        done, self.done = self.done, True
+        last, sizes = next(iter(self.history.steps), None), list(filter(None, self.sizes))
         if done or (last and mask & self.findings.explained):  # It follows from that.
             return
         diverges = sizes and sizes[-1] > max(1e4 * min(sizes), 1e5) and (start.op == "pow" or not fix_for(start.op))
@@ -108,36 +107,34 @@ class ZeroGradient(Rule):
             return
         vanishings = {
             node: vanishing
-            for node, flow in backward.flows.items()
-            if (vanishing := self._vanishing(backward, node, flow))
+            for node, sent in backward.flows.items()
+            if (vanishing := self._vanishing(backward, node, sent))
         }
         self.vanishings[backward.site] = [vanishings[node] for node in backward.nodes if node in vanishings]
         if len(backward.terms) > 1:
             self._find_idle_terms(backward, backward.flows, vanishings)
 
-    def _vanishing(self, backward: Backward, node: RecordedNode, flow: Flow) -> Vanishing | None:
+    def _vanishing(self, backward: Backward, node: RecordedNode, sent: tuple[bool | None, ...]) -> Vanishing | None:
         edges = [index for index, source in enumerate(node.sources) if source and index != _BIAS.get(node.kind)]
         # A layer whose input is constant zeros, such as a recurrent cell's first state, has nothing to learn yet.
         is_users = node.line and node.line.author < Author.SPLITLAB
         if not (node.line and is_users) or node.kind in _ADDERS or len(edges) <= (node.kind in _LAYERS):
             return None
         # With one result that isn't zero, a factor that starts at zero is learning, as LoRA's does.
-        results = [flow.outgoing[index] for index in edges]
-        if flow.incoming and not any(results) and (node.custom or False in results):
+        results = [sent[index] for index in edges]
+        if not any(results) and (node.custom or False in results):
             kind, op = ("custom", f"{node.kind}.backward") if node.custom else (node.kind, node.op)
             return Vanishing(node.line, kind, op, node.mask, node.dims == 0, node.uses & backward.zero_weights)
         if node.op == "mul" and len(edges) == 1:
             self.switches.add((node.op, node.line))
         return None
 
-    def _find_idle_terms(
-        self, backward: Backward, flows: dict[RecordedNode, Flow], vanishings: dict[RecordedNode, Vanishing]
-    ) -> None:
+    def _find_idle_terms(self, backward: Backward, flows: Flows, vanishings: dict[RecordedNode, Vanishing]) -> None:
         """A term is idle if every path from it ends where the gradient vanishes."""
         stops: dict[RecordedNode | None, RecordedNode | None] = dict(zip(vanishings, vanishings, strict=True))
         for node in backward.nodes:
             if node in flows and node not in stops:
-                onward = [source for source, out in zip(node.sources, flows[node].outgoing, strict=False) if out]
+                onward = [source for source, out in zip(node.sources, flows[node], strict=False) if out]
                 if onward and all(source in stops for source in onward):
                     stops[node] = stops[onward[0]]
         moving, idle = mask_of(leaf for leaf in backward.leaves if leaf.stepped and leaf.signal), set()
