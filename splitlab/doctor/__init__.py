@@ -13,5 +13,5 @@
 A cut alone is no fault, and most are deliberate. So every rule starts from a symptom, and then looks for its line.
 
 Only ``recording/`` handles tensors: it measures and doesn't judge. The rules judge, and read only the plain events of
-``events.py``, which point to the records of ``records.py``. ``session.py`` joins the two.
+``events.py`` and their shared ``History``, which point to the records of ``records.py``. ``session.py`` joins the two.
 """

@@ -55,7 +55,6 @@ class Findings:
         self.explained = 0  # The leaves that already have a finding.
         self.kinds: set[str] = set()
         self.blamed: set[GraphCut] = set()
-        self._trainers: set[tuple[str, int]] = set()  # Lines such as `trainer.train()`, inside which everything runs.
         self._drafts: dict[tuple[Where, bool], Draft] = {}
 
     def say(
@@ -80,33 +79,37 @@ class Findings:
     def fill_in(self, report: Report, end: End, history: History) -> None:
         """Parameters get their names last, since a later search may know better ones."""
         leaves = end.leaves
-        self._trainers = {(at.file, at.line) for leaf in leaves if (at := leaf.last) and at.author is Author.LIBRARY}
-        self._trainers &= {(at.file, at.line) for leaf in leaves if leaf.optimizer and (at := leaf.optimizer.last)}
+        # A line such as `trainer.train()` has both the backward and the step inside it.
+        trainers = {(at.file, at.line) for leaf in leaves if (at := leaf.last) and at.author is Author.LIBRARY}
+        trainers &= {(at.file, at.line) for leaf in leaves if leaf.optimizer and (at := leaf.optimizer.last)}
         report.checked, report.unchecked = _coverage(leaves, history)
         by_line: dict[Line, tuple[Draft, bool]] = {}
         for (where, note), draft in sorted(self._drafts.items(), key=lambda item: item[0][1]):
             if not (note and draft.mask and not draft.mask & ~self.explained):
-                line, caveat = self._resolve(where)
+                line, caveat = _resolve(where, trainers)
                 draft.message += caveat
                 by_line.setdefault(line, (draft, note))[0].mask |= draft.mask
         for line, (draft, note) in by_line.items():
-            others = [
-                (look_up(at) if isinstance(at, Earlier) else locate(at), why) for why, at in draft.related.items() if at
-            ]
-            places = tuple(RelatedLine(*at, why) for at, why in dict(reversed(others)).items() if at and at != line)[
-                ::-1
-            ]
-            affected = tuple(dict.fromkeys(str(leaf) for leaf in leaves if leaf.bit & draft.mask))
-            short, lesson = _in_short(affected, leaves), LESSONS[draft.kind]
-            finding = Finding(draft.kind, *line, draft.message, draft.fix, affected, lesson, places, short)
+            names = tuple(dict.fromkeys(str(leaf) for leaf in leaves if leaf.bit & draft.mask))
+            lesson, related, short = LESSONS[draft.kind], _related(draft, line), _in_short(names, leaves)
+            finding = Finding(draft.kind, *line, draft.message, draft.fix, names, lesson, related, short)
             (report.notes if note else report.findings).append(finding)
 
-    def _resolve(self, where: Where) -> tuple[Line, str]:
-        if isinstance(where, Earlier) and (line := look_up(where)):
-            return line, ""
-        site = where.stand_in if isinstance(where, Earlier) else where
-        in_a_trainer = (site.file, site.line) in self._trainers
-        return locate(site), _IN_A_TRAINER if in_a_trainer else "" if site is where else _STAND_IN
+
+def _resolve(where: Where, trainers: set[tuple[str, int]]) -> tuple[Line, str]:
+    """The line to show, and what to add to the message if it only stands in for the guilty one."""
+    if isinstance(where, Earlier) and (line := look_up(where)):
+        return line, ""
+    site = where.stand_in if isinstance(where, Earlier) else where
+    return locate(site), _IN_A_TRAINER if (site.file, site.line) in trainers else "" if site is where else _STAND_IN
+
+
+def _related(draft: Draft, own: Line) -> tuple[RelatedLine, ...]:
+    """Each line other than the finding's ``own``, once, with the first thing that is said about it."""
+    lines: dict[Line | None, str] = {}
+    for why, where in draft.related.items():
+        lines.setdefault(look_up(where) if isinstance(where, Earlier) else locate(where) if where else None, why)
+    return tuple(RelatedLine(*line, why) for line, why in lines.items() if line and line != own)
 
 
 def _coverage(every: list[Leaf], history: History) -> tuple[list[str], list[str]]:

@@ -15,10 +15,12 @@ from ...core.internals.tensors import version_of
 from ...core.lines import Author
 from ..events import Backward, NonFinite, Term
 from ..records import UNCUT, Leaf, RecordedNode, Site, mask_of, merged, names, union
+from .custom import watch_custom
 from .failures import Failures
-from .hooks import STAYS_FINITE, Results, RunningBackward
+from .hooks import RunningBackward
 from .lineage import WalkedGraph
 from .models import find_models
+from .nans import STAYS_FINITE, Results
 from .numbers import Numbers
 from .operations import Operations, operands
 
@@ -64,9 +66,7 @@ class Backwards:
     def _begin(self, accumulates: bool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> RunningBackward:
         state, lineage, site = self.state, self.lineage, self.state.sites.here()
         outputs, site.reached = operands(args[:1]), True
-        edges = (
-            [edge.node for edge in args[0] if isinstance(edge, GradientEdge)] if type(args[0]) in (tuple, list) else []
-        )
+        edges = [edge.node for edge in args[0] if type(edge) is GradientEdge] if type(args[0]) in (tuple, list) else []
         grad_fns = [output.grad_fn for output in outputs if output.grad_fn] + edges
         graph = lineage.graph(grad_fns)
         count, previous = self._lines.get(site, (0, 0))
@@ -77,8 +77,6 @@ class Backwards:
         for output in outputs:
             event.cuts = merged(event.cuts, lineage.history(output)[1])
             event.constant = state.constant_at(output)
-            if output.is_leaf and output.requires_grad:
-                graph.leaves[state.leaves.of(output)] = output
         only = kwargs.get("inputs") if accumulates else args[1]
         if only is not None:
             wanted = set(map(id, operands(only.values() if isinstance(only, dict) else [only])))
@@ -103,11 +101,13 @@ class Backwards:
         return running
 
     def _join(self, running: RunningBackward, args: tuple[Any, ...]) -> None:
+        """A backward inside the running one, as a reentrant checkpoint's, counts as part of it."""
         nodes, leaves = self.lineage.graph([output.grad_fn for output in operands(args[:1])])
         # The other leaves are the checkpoint's detached inputs.
         self._add(running, WalkedGraph(nodes, {leaf: tensor for leaf, tensor in leaves.items() if leaf.is_parameter}))
 
     def _add(self, running: RunningBackward, graph: WalkedGraph) -> None:
+        """Put ``graph`` into the event, note which gradients are there already, and hook its nodes."""
         event = running.event
         if event.accumulates:
             self._meet(graph.leaves)
@@ -124,7 +124,7 @@ class Backwards:
             if node.site and (node.op not in STAYS_FINITE or node.custom or may_be_masked):
                 running.watch_for_nan(grad_fn, node)
             if node.custom and event.count <= 3:
-                running.watch_custom(grad_fn, node)
+                watch_custom(running, grad_fn, node)
             elif node.kind == "CheckpointFunction":  # It runs a forward and a backward of its own.
                 running.around(grad_fn, self._watch_inside, lambda *_: remove(self.mode))
             elif event.count == 1 and (node.kind == "CompiledFunction" or "DifferentiableGraph" in grad_fn.name()):
@@ -193,6 +193,7 @@ class Backwards:
         event.non_finite = None if math.isfinite(sum(sizes)) else event.non_finite or running.sums.first_bad()
 
     def _measure(self, running: RunningBackward) -> None:
+        """Read the size of each leaf's gradient. If one isn't finite, work out where that began."""
         event, leaves = running.event, running.graph.leaves
         grads = {leaf: tensor.grad for leaf, tensor in leaves.items()}
         event.sizes = sizes_of(grads)
@@ -217,10 +218,6 @@ class Backwards:
             event.only_in_loss, event.non_finite = event.non_finite, None
         elif unset := _never_set(leaves):
             event.non_finite = NonFinite(event.site, "", "start", leaf=unset)
-        elif event.non_finite and event.non_finite.where == "data":
-            return
-        elif _non_finite(sizes_of({leaf: tensor for leaf, tensor in leaves.items() if leaf.stepped})):
-            event.non_finite = NonFinite(event.site, "step", "weights")
         else:
             user = next((node for node in reversed(event.nodes) if node.uses & spoilt), None)
             fallback = NonFinite((user and user.site) or event.site, user.op if user else "backward", "input")

@@ -1,85 +1,19 @@
-"""Looks at the numbers inside a pass: where a NaN begins, where a gradient vanishes, what a custom backward uses."""
+"""The hooks of a running backward: they see where a gradient turns NaN, and where it vanishes."""
 
-import dis
-import inspect
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
-from ...core.internals.observing import dispatch_is_watched, function_of, magnitudes, norms, numbers, readable, remove
-from ...core.internals.saved import saved_slots
+from ...core.internals.observing import norms, numbers, readable
 from ..events import Backward, Flows, NonFinite
-from ..records import RecordedNode, names
-from .identity import IdTable
+from ..records import RecordedNode
 from .lineage import WalkedGraph
-from .operations import SECOND_IS_SHAPE, SHAPE_ONLY, Op, Operations, operands, parse
+from .nans import Sums
 from .state import State
 
 Grads = Sequence[Tensor | None]
-
-# From finite inputs these can give NaN or infinity.
-_CAN_GIVE_NAN = names(
-    "sqrt rsqrt pow std norm log log2 log10 log1p xlogy div truediv rdiv reciprocal acos asin atanh acosh arccos exp "
-    "expm1 cosh sinh softmax log_softmax var mean cross_entropy nll_loss kl_div logit tan atan2 lgamma det logdet "
-    "inverse logsumexp cosine_similarity multi_head_attention_forward ctc_loss normalize"
-)
-# With finite gradients coming in, these give finite ones. Watching only the rest keeps a step cheap.
-STAYS_FINITE = names(
-    "linear addmm matmul mm bmm conv1d conv2d conv3d batch_norm layer_norm embedding dropout max_pool2d relu gelu tanh "
-    "sigmoid add sub neg sum mean view reshape flatten transpose permute getitem cat stack split chunk unbind expand "
-    "clone contiguous squeeze unsqueeze gru lstm gru_cell lstm_cell cross_entropy nll_loss mse_loss"
-)
-
-
-class Sums:
-    """The sums of tensors that may not be finite. They stay tensors until asked, so that no device is waited for."""
-
-    def __init__(self) -> None:
-        self.entries: list[tuple[NonFinite, Tensor]] = []
-
-    def add(self, place: NonFinite, tensor: Tensor) -> None:
-        self.entries.append((place, _sum(tensor)))
-        if len(self.entries) > 512:
-            self.entries = self._bad()[:1]
-
-    def _bad(self) -> list[tuple[NonFinite, Tensor]]:
-        values = numbers([total for _, total in self.entries])
-        return [entry for entry, value in zip(self.entries, values, strict=True) if not math.isfinite(value)]
-
-    def first_bad(self) -> NonFinite | None:
-        return next((place for place, _ in self._bad()), None)
-
-
-class Results:
-    """The results of risky operations since the last backward."""
-
-    def __init__(self, operations: Operations) -> None:
-        self.sites, self.sums = operations.sites, Sums()
-        operations.watch(_CAN_GIVE_NAN, self._add)
-
-    def _add(self, op: Op) -> None:
-        if readable(op.result) and not dispatch_is_watched():
-            site = op.node.site if op.node and op.node.site else self.sites.here()
-            self.sums.add(NonFinite(site.layer or site, op.name, "forward" if op.node else "data"), op.result)
-
-    def take(self, outputs: list[Tensor], graph: WalkedGraph) -> NonFinite | None:
-        """If ``outputs`` aren't finite, where that began."""
-        sums, self.sums = self.sums, Sums()
-        if math.isfinite(sum(numbers([_sum(output) for output in outputs if readable(output)]))):
-            return None
-        first = sums.first_bad()
-        # If a layer has saved NaN before any operation made one, it came in with the data or the weights.
-        for grad_fn, node in graph.nodes.items():
-            if first and node.line is first.site and node.op == first.op:
-                break
-            saved = [slot.data for slot in saved_slots(grad_fn) if slot.state == "live" and "result" not in slot.name]
-            if node.site and any(map(math.isnan, magnitudes(list(filter(readable, saved))))):
-                return first if first and first.where == "data" else NonFinite(node.site, node.op, "input")
-        return first
 
 
 class RunningBackward:
@@ -126,58 +60,3 @@ class RunningBackward:
             if any(flags[:inputs]):
                 flows[node] = flags[inputs:]
         return flows
-
-    def watch_custom(self, grad_fn: Any, node: RecordedNode) -> None:
-        """Find out whether a custom backward's results depend on its incoming gradient."""
-        tracer, code = _GradientTracer(), inspect.unwrap(function_of(grad_fn).backward).__code__
-        loaded = str([step.argval for step in dis.get_instructions(code) if step.opname.startswith("LOAD")])
-        arguments = code.co_varnames[1 : code.co_argcount]
-        unmentioned = bool(arguments) and not any(repr(name) in loaded for name in arguments)
-
-        def before(incoming: Grads) -> None:
-            for grad in operands(incoming):
-                tracer.depends.set(grad, True)
-            tracer.__enter__()
-
-        def after(results: Grads, incoming: Grads) -> None:
-            remove(tracer)
-            grads = [grad for grad in operands(results) if readable(grad) and not grad.is_sparse and grad.any()]
-            # A result that no torch call made may come from a kernel, which can't be followed.
-            ignoring = [
-                grad for grad in grads if tracer.depends.get(grad) in ((False, None) if unmentioned else (False,))
-            ]
-            if len(ignoring) < len(grads):  # Beside a proper result, a constant one injects an auxiliary loss.
-                ignoring = [grad for grad in ignoring if not (grad == grad.flatten()[0]).all()]
-            if ignoring and not tracer.lost and not all((grad == 1).all() for grad in operands(incoming)):
-                self.state.saw("ignored gradient", node.custom, node.kind, node.mask)
-
-        self.around(grad_fn, before, after)
-
-
-class _GradientTracer(TorchFunctionMode):
-    """Follows the incoming gradients through one run of a backward."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.depends: IdTable[bool] = IdTable()
-        self.lost = False  # Whether they went where they can't be followed.
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        name, in_place = parse(getattr(func, "__name__", ""))
-        inputs = operands(args[:1] if name in SECOND_IS_SHAPE else (*args, *(kwargs or {}).values()))
-        depends = name not in SHAPE_ONLY and any(map(self.depends.get, inputs))
-        outputs = operands((result,))
-        # A write may go through a view, into a tensor that is returned under another name.
-        self.lost |= depends and name != "get" and (not outputs or (in_place and not self.depends.get(inputs[0])))
-        for output in outputs:
-            self.depends.set(output, depends or bool(self.depends.get(output)))
-        return result
-
-
-def _sum(tensor: Tensor) -> Tensor:
-    """A scalar that is finite if all of ``tensor`` is."""
-    tensor = tensor.detach() if tensor.requires_grad else tensor
-    if tensor.layout is not torch.strided or tensor.is_complex():
-        return norms([tensor])[0]
-    return tensor if tensor.dim() == 0 else tensor.sum(dtype=torch.float32 if tensor.element_size() < 4 else None)

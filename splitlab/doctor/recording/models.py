@@ -117,5 +117,5 @@ def _unregistered(state: State, found: Found) -> Unregistered | None:
         return None
     (link, owner), (_, model) = held[0], held[-1]
     methods = [method for kind in type(owner).__mro__ for method in vars(kind).values() if type(method) is FunctionType]
-    site = state.sites.last_line(methods, "STORE_ATTR", link.key)
+    site = (state.attributes.get(owner) or {}).get(link.key) or state.sites.last_line(methods, "STORE_ATTR", link.key)
     return Unregistered(str(link), site, mask_of(leaves_of(state, model)))

@@ -23,9 +23,8 @@ class Numbers:
     def __init__(self, operations: Operations) -> None:
         self.operations, self.lineage, self.sites = operations, operations.lineage, operations.sites
         self.runs: Counter[Expression] = Counter()  # Since the last backward.
-        self._last: dict[
-            tuple[Expression, int], tuple[float, dict[GraphCut, float]]
-        ] = {}  # What it added, and what had left.
+        # For each run of an expression, what it last added, and the numbers that had left torch by then.
+        self._last: dict[tuple[Expression, int], tuple[float, dict[GraphCut, float]]] = {}
         self._scalars: set[SourceSpan] = set()  # The sums and factors that put a loss together.
         self._added: set[GraphCut] = set()
         self._uses: dict[Expression, set[SourceSpan]] = {}

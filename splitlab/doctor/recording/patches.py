@@ -6,10 +6,8 @@ Each patch calls the original unchanged, and is removed when the block ends.
 import functools
 import inspect
 import sys
-import threading
 from collections.abc import Callable
 from contextlib import ExitStack
-from types import FrameType
 from typing import Any
 
 import torch
@@ -21,7 +19,6 @@ from ...core.internals.modes import keep_fused_kernels
 from ...core.internals.observing import (
     PARAMETER_COPIERS,
     autocast_depth,
-    break_graph,
     mode_clearer,
     never_compiled,
     remove,
@@ -29,7 +26,7 @@ from ...core.internals.observing import (
 from ...core.stack import frames, locals_of
 from ..events import Scheduled
 from .recorder import Recorder
-from .steps import RunningStep, count_step
+from .steps import StepHooks
 from .weights import assigned, cleared, switched
 
 _TRAIN = nn.Module.train.__code__
@@ -41,9 +38,7 @@ class Patches(ExitStack):
     def __init__(self, recorder: Recorder) -> None:
         super().__init__()
         self.recorder, self.state = recorder, recorder.state
-        self.open = self._sees_compiled = False
-        self._frame: FrameType | None = None  # Of the optimizer's step that is running.
-        self._step: RunningStep | None = None
+        self._sees_compiled = False
 
     def install(self) -> None:
         recorder, state, follow = self.recorder, self.state, self.recorder.operations.follow
@@ -66,19 +61,14 @@ class Patches(ExitStack):
             self._after(scheduler, "step", self._scheduled)
         self._after(torch, "compile", self._watch_compiled)  # Its first call imports the compiler.
         self._watch_compiled()
-        self.enter_context(register_optimizer_step_pre_hook(self._before_step))
-        self.enter_context(register_optimizer_step_post_hook(self._after_step))
+        steps = StepHooks(recorder)
+        self.enter_context(register_optimizer_step_pre_hook(steps.before))
+        self.enter_context(register_optimizer_step_post_hook(steps.after))
+        self.callback(steps.forget)
         recorder.__enter__()
         self.callback(remove, recorder)
         self.callback(keep_fused_kernels, None)
-        self.open = True
-        self.callback(self._stop)
-
-    def _stop(self) -> None:
-        self.open, self._frame, self._step = False, None, None
-
-    def _watching(self) -> bool:
-        return not torch.compiler.is_compiling() and self.open and threading.get_ident() == self.state.thread
+        self.callback(setattr, state, "thread", None)
 
     def _around(self, owner: Any, name: str, patch: Callable[..., Any]) -> None:
         """Until the block ends, ``owner.name(...)`` is ``patch(original, ...)``."""
@@ -87,7 +77,7 @@ class Patches(ExitStack):
 
         @never_compiled
         def patched(*args: Any, **kwargs: Any) -> Any:
-            if self.recorder.paused or not self._watching():
+            if self.recorder.paused or not self.state.is_watching():
                 return original(*args, **kwargs)
             return patch(original, *args, **kwargs)
 
@@ -155,45 +145,3 @@ class Patches(ExitStack):
         finally:
             self.recorder.resume()
         self.state.guard(cleared, self.state, owner, sys._getframe(2))
-
-    @never_compiled
-    def _before_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """The step's own operations run unwatched. Its closure, if it has one, is the user's code again."""
-        if torch.compiler.is_compiling() and "differentiable" in getattr(optimizer, "defaults", ()):
-            break_graph()  # Or this hook is compiled away. Such an optimizer's step breaks the graph anyway.
-        if not self._watching():
-            return None
-        if self._frame is not None and self._frame in frames():  # One optimizer inside another.
-            self.state.guard(count_step, self.state, optimizer, self.state.sites.here(frame=self._frame))
-            return None
-        self._frame = sys._getframe(1)
-        self.recorder.pause()
-        if callable(kwargs.get("closure")):
-            return args, kwargs | {"closure": self._watched(kwargs["closure"], optimizer)}
-        if len(args) > 1 and callable(args[1]):
-            return (args[0], self._watched(args[1], optimizer), *args[2:]), kwargs
-        self._announce(optimizer)
-        return None
-
-    def _watched(self, closure: Callable[..., Any], optimizer: Optimizer) -> Callable[..., Any]:
-        def watched(*args: Any, **kwargs: Any) -> Any:
-            if not self.open:
-                return closure(*args, **kwargs)
-            self.recorder.resume()
-            result = closure(*args, **kwargs)
-            self.recorder.pause()
-            self._announce(optimizer)
-            return result
-
-        return watched
-
-    def _announce(self, optimizer: Optimizer) -> None:
-        self._step = self.state.guard(RunningStep, self.state, optimizer, self.state.sites.here(frame=self._frame))
-
-    @never_compiled
-    def _after_step(self, *_: Any) -> None:
-        if self._watching() and self._frame is sys._getframe(1):
-            if self._step and self._step.before:
-                self.state.guard(self._step.end)
-            self._frame = self._step = None
-            self.recorder.resume()

@@ -92,9 +92,8 @@ class Recorder(UnseenMode):
     def finish(self, error: BaseException | None) -> End:
         state, raised = self.state, self.failures.at_end(error)
         if raised and re.search(r"\bnan\b|between 0 and 1", raised.message):  # From a check of values, or anomaly mode.
-            raised.non_finite = (
-                raised.backward and raised.backward.non_finite
-            ) or self.backwards.results.sums.first_bad()
+            in_backward = raised.backward and raised.backward.non_finite
+            raised.non_finite = in_backward or self.backwards.results.sums.first_bad()
         leaves, growths = list(state.leaves), self.growths.finish()
         self.backwards.numbers.settle(-1 if raised else mask_of(leaf for leaf in leaves if not leaf.backwards))
         end = End(state.sites.start, leaves, raised, growths)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from types import FrameType
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ...core.internals.observing import in_transform, never_compiled
@@ -22,11 +23,12 @@ class State:
     """The records, the history of the run, and the way to the rules."""
 
     def __init__(self, top: FrameType, history: History, listeners: Mapping[type, list[Callable[[Any], None]]]) -> None:
-        self.thread = threading.get_ident()
+        self.thread: int | None = threading.get_ident()  # None once the block has ended.
         self.history, self.sites = history, Sites(top)
         self.lineage = Lineage(self.sites)
         self.leaves = self.lineage.leaves
         self.optimizers: IdTable[Optimizer] = IdTable()
+        self.attributes: IdTable[dict[str, Site]] = IdTable()  # Where each of a module's attributes was set.
         self.constants: IdTable[Site] = IdTable()  # Single numbers that never had a graph, and where each began.
         self.grad_off: tuple[Site, How] | None = None  # The outermost line that has gradients switched off.
         self.trains_without_grad: Site | None = None  # The call of train() since then.
@@ -36,6 +38,10 @@ class State:
         self.unseen: dict[Site, str] = {}
         self.step_ended: Callable[[], None] = lambda: None  # Called at the first update after a backward.
         self._listeners = listeners
+
+    def is_watching(self) -> bool:
+        """Patches and hooks are global, so they also run on other threads, and while the compiler is tracing."""
+        return not torch.compiler.is_compiling() and threading.get_ident() == self.thread
 
     @never_compiled
     def guard(self, observe: Callable[..., Any], *args: Any) -> Any:
@@ -119,7 +125,7 @@ class State:
 
     def close(self) -> None:
         self.sites.top = None
-        for table in (self.optimizers, self.constants, self.sites.layers, self.leaves):
+        for table in (self.optimizers, self.attributes, self.constants, self.sites.layers, self.leaves):
             table.clear()
         self.lineage.crossed.clear()
         self.lineage.aliases.clear()

@@ -1,33 +1,84 @@
 """Describes an optimizer's step: the gradients that it is given, and what it does to each weight."""
 
 import math
+import sys
+from collections.abc import Callable
+from types import FrameType
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ...core.internals.observing import numbers, readable, sizes_of
+from ...core.internals.observing import break_graph, never_compiled, numbers, readable, sizes_of
+from ...core.stack import frames
 from ..events import Change, Stepped, Update
 from ..records import Leaf, Optimizer, Site, mask_of
+from .recorder import Recorder
 from .state import State
 
 _SAMPLE = 1024  # Elements of a weight, evenly spread.
 
 
-def count_step(state: State, optimizer: Any, site: Site) -> tuple[Optimizer, dict[Leaf, Tensor]]:
-    """Note that ``optimizer`` steps at ``site``. Gives its record and its leaves."""
-    record, leaves = state.optimizer_of(optimizer)
-    record.steps, record.last, record.last_time = record.steps + 1, site, state.lineage.time
-    for leaf in leaves if record.steps == 1 else ():
-        leaf.optimizer = record
-    return record, leaves
+class StepHooks:
+    """``before`` and ``after`` run around every optimizer's step. It is described once its gradients are complete."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        self.recorder, self.state = recorder, recorder.state
+        self._frame: FrameType | None = None  # Of the step that is running.
+        self._step: _RunningStep | None = None
+
+    @never_compiled
+    def before(self, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """The step's own operations run unwatched. Its closure, if it has one, is the user's code again."""
+        if torch.compiler.is_compiling() and "differentiable" in getattr(optimizer, "defaults", ()):
+            break_graph()  # Or this hook is compiled away. Such an optimizer's step breaks the graph anyway.
+        if not self.state.is_watching():
+            return None
+        if self._frame is not None and self._frame in frames():  # One optimizer inside another.
+            self.state.guard(_count_step, self.state, optimizer, self.state.sites.here(frame=self._frame))
+            return None
+        self._frame = sys._getframe(1)
+        self.recorder.pause()
+        if callable(kwargs.get("closure")):
+            return args, kwargs | {"closure": self._watched(kwargs["closure"], optimizer)}
+        if len(args) > 1 and callable(args[1]):
+            return (args[0], self._watched(args[1], optimizer), *args[2:]), kwargs
+        self._announce(optimizer)
+        return None
+
+    def _watched(self, closure: Callable[..., Any], optimizer: Any) -> Callable[..., Any]:
+        def watched(*args: Any, **kwargs: Any) -> Any:
+            if self.state.thread is None:  # The optimizer has kept it beyond the block.
+                return closure(*args, **kwargs)
+            self.recorder.resume()
+            result = closure(*args, **kwargs)
+            self.recorder.pause()
+            self._announce(optimizer)
+            return result
+
+        return watched
+
+    def _announce(self, optimizer: Any) -> None:
+        self._step = self.state.guard(_RunningStep, self.state, optimizer, self.state.sites.here(frame=self._frame))
+
+    @never_compiled
+    def after(self, *_: Any) -> None:
+        if self.state.is_watching() and self._frame is sys._getframe(1):
+            if self._step and self._step.before:
+                self.state.guard(self._step.end)
+            self.forget()
+            self.recorder.resume()
+
+    def forget(self) -> None:
+        """Let go of the step's frame and tensors. If a step raises, ``after`` doesn't run."""
+        self._frame = self._step = None
 
 
-class RunningStep:
+class _RunningStep:
     """Emits an ``Update`` before the step. If it has sampled any weights, ``end`` compares them afterwards."""
 
     def __init__(self, state: State, optimizer: Any, site: Site) -> None:
-        record, leaves = count_step(state, optimizer, site)
+        record, leaves = _count_step(state, optimizer, site)
         grads = {leaf: grad for leaf, tensor in leaves.items() if (grad := tensor.grad) is not None}
         fed, history = mask_of(grads), state.history
         update = Update(site, state.lineage.time, record, record.leaves, record.mask, fed)
@@ -64,6 +115,15 @@ class RunningStep:
         values = iter(numbers(counts))
         changes = {leaf: Change(next(values), next(values), next(values)) for leaf in self.before}
         self.state.emit(Stepped(self.update, changes))
+
+
+def _count_step(state: State, optimizer: Any, site: Site) -> tuple[Optimizer, dict[Leaf, Tensor]]:
+    """Note that ``optimizer`` steps at ``site``. Gives its record and its leaves."""
+    record, leaves = state.optimizer_of(optimizer)
+    record.steps, record.last, record.last_time = record.steps + 1, site, state.lineage.time
+    for leaf in leaves if record.steps == 1 else ():
+        leaf.optimizer = record
+    return record, leaves
 
 
 def _sample(tensor: Tensor) -> Tensor:

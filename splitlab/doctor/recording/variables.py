@@ -95,9 +95,7 @@ def _parts(found: Found, sites: Sites) -> Iterable[tuple[Any, Any]]:
             size = kind.__len__(value)
             return enumerate(_newest(value, size), 0 if size <= _WIDTH else size - _TAIL)
     if found.holds(types.FunctionType):
-        if not sites.is_users(value.__code__):
-            return ()
-        return [(name, cell.cell_contents) for name, cell in _cells(value) if cell != types.CellType()]
+        return _closure(value) if sites.is_users(value.__code__) else ()
     attributes = _attributes(value)
     if found.holds(types.ModuleType):
         return _public(attributes) if sites.authors[attributes.get("__file__") or "<frozen"] is Author.USER else ()
@@ -113,8 +111,9 @@ def _attributes(value: Any) -> dict[str, Any]:
     return dict(attributes.pop("__dict__", {})) | attributes
 
 
-def _cells(function: types.FunctionType) -> Iterable[tuple[str, types.CellType]]:
-    return zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+def _closure(function: types.FunctionType) -> list[tuple[str, Any]]:
+    cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+    return [(name, cell.cell_contents) for name, cell in cells if cell != types.CellType()]
 
 
 def _newest(items: Any, size: int) -> list[Any]:

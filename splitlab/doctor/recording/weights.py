@@ -117,14 +117,16 @@ def overwrite(state: State, leaf: Leaf, site: Site, sources: list[Tensor], op: s
 
 def assigned(state: State, owner: nn.Module | nn.Parameter, name: str, value: Any) -> None:
     """An attribute of a module or of a parameter has been set."""
-    if isinstance(owner, nn.Module) and isinstance(value, nn.Module | nn.Parameter):
-        state.lineage.time += 1
+    matters = value.requires_grad if isinstance(value, Tensor) else not isinstance(value, int | float | str | None)
+    if matters and isinstance(owner, nn.Module):
         site = state.sites.here()
-        for leaf in leaves_of(state, value):
+        (state.attributes.get(owner) or state.attributes.set(owner, {}))[name] = site
+        state.lineage.time += 1
+        for leaf in leaves_of(state, value) if isinstance(value, nn.Module | nn.Parameter) else ():
             leaf.assigned = site, state.lineage.time
-    for tensor in value if isinstance(value, tuple) else [value]:
-        if isinstance(owner, nn.Module) and isinstance(tensor, Tensor) and (node := state.lineage.node_of(tensor)):
-            node.stored = state.sites.here()
+        for tensor in value if isinstance(value, tuple) else [value]:
+            if isinstance(tensor, Tensor) and (node := state.lineage.node_of(tensor)):
+                node.stored = site
     if name == "training" and value and isinstance(owner, nn.Module) and has_modes(owner):
         switched(state, owner, None)  # Lightning sets each layer's mode back like this, without `train()`.
     if name in FLAGS and name in vars(owner) and isinstance(value, bool):

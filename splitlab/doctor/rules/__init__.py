@@ -1,4 +1,7 @@
-"""The rules. Each reads events, keeps what it needs, and says what it has found. None of them imports torch."""
+"""The rules. Each reads events, keeps what it needs, and says what it has found. None of them imports torch.
+
+Start with ``Clipping`` in ``gradients.py``, which is short, and then ``CutGraph`` in ``cuts.py``.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,15 +9,18 @@ from typing import Any
 from ..events import HANDLERS, History
 from ..findings import Findings
 from .base import Rule
-from .cuts import CutGraph, DeadTerm
+from .cuts import CutGraph
 from .errors import Errors
+from .freezes import NotFrozen
 from .gradients import Clipping, NeverCleared, WipedGradient
 from .losses import Losses
 from .memory import GrowingGraph
-from .modules import Modules, NotFrozen
+from .modules import Modules
+from .non_finite import NonFiniteGradient
+from .terms import DeadTerm
 from .unapplied import NeverApplied
 from .updates import LostUpdate
-from .values import NonFiniteGradient, ZeroGradient
+from .zeros import ZeroGradient
 
 # Rules hear of the end in this order, and a later one leaves alone the weights that an earlier one has explained.
 RULES: tuple[type[Rule], ...] = (

@@ -1,27 +1,21 @@
-"""Values reach the loss and gradients don't come back: to a weight at all, or from one term of the loss."""
+"""A weight's values reach the loss, and no gradient comes back to it."""
 
 import functools
 import re
 
 from ...core.lines import Author
-from ..events import Backward, End, GradAccess, Raised, Update
+from ..events import Backward, End, Raised, Update
 from ..findings import Related
 from ..records import UNCUT, Cuts, Earlier, GraphCut, Leaf, Site, mask_of, merged, union
 from ..source import line_of
 from .base import Rule, Trained
 
 
-def widest(cuts: Cuts, mask: int) -> list[GraphCut]:
-    """The cuts that hide some of ``mask``: first the one that hides most, then the latest."""
-    found = [cut for cut in cuts if cuts[cut] & mask and cut.how != "gradient" and cut.site.author < Author.SPLITLAB]
-    return sorted(found, key=lambda cut: ((cuts[cut] & mask).bit_count(), cut.time), reverse=True)
-
-
 class CutGraph(Rule):
     """An optimizer holds a weight that never gets a gradient, and a cut lies between that weight and the loss."""
 
     def start(self) -> None:
-        self.blamed_cuts: dict[Leaf, GraphCut] = {}
+        self.hidden_by: dict[Leaf, GraphCut] = {}  # The cut between a weight and the loss before its step.
         self.escapes: dict[Leaf, list[GraphCut]] = {}  # What has turned its values into numbers before every step.
         self.in_graphs = 0  # The leaves behind any loss.
 
@@ -30,39 +24,27 @@ class CutGraph(Rule):
 
     def on_update(self, update: Update) -> None:
         if update.fresh != update.mask:
-            self._trace([leaf for leaf in update.leaves if leaf.requires_grad])
-
-    def _trace(self, leaves: list[Leaf]) -> None:
-        starved = [leaf for leaf in leaves if not leaf.backwards and leaf not in self.blamed_cuts]
-        mask, recent = mask_of(starved), list(self.history.recent)[:8]
-        if not (mask and recent):
-            return
-        for backward in recent:
-            for cut in widest(backward.cuts, mask):
-                self.blamed_cuts = {leaf: cut for leaf in starved if leaf.bit & backward.cuts[cut]} | self.blamed_cuts
-        escaped = functools.reduce(merged, [backward.escaped for backward in recent], UNCUT)
-        cuts = widest(escaped, mask)
-        for leaf in starved:
-            if self.escapes.get(leaf) != []:
-                self.escapes[leaf] = [cut for cut in cuts if escaped[cut] & leaf.bit]
+            self._find_cuts([leaf for leaf in update.leaves if leaf.requires_grad])
 
     def on_end(self, end: End) -> None:
         if end.raised and end.raised.backward and "does not require grad and" in end.raised.message:
             self._no_graph(end.raised, end.raised.backward, end.leaves)
         if not any(leaf.optimizer for leaf in end.leaves):  # An update by hand looks at each .grad.
-            self._trace([leaf for leaf in end.leaves if leaf.inspected])
+            self._find_cuts([leaf for leaf in end.leaves if leaf.inspected])
+
+        # Blame the cut of each weight that never got a gradient, unless the weight looks like a target network's.
         learning = [leaf for leaf in end.leaves if leaf.signal and (leaf.optimizer or leaf.is_parameter)]
-        trained, stuck = Trained(learning), not any(leaf.optimizer for leaf in learning)
+        trained = Trained(learning)
         for leaf in self.unexplained(end.leaves):
-            escapes = self.escapes.get(leaf, [])
-            cuts = [self.blamed_cuts[leaf]] if leaf in self.blamed_cuts else [cut for cut in escapes if cut.returns]
-            cuts += escapes if stuck else []
+            returning = [cut for cut in self.escapes.get(leaf, []) if cut.returns]  # The other numbers are only logged.
+            cuts = [self.hidden_by[leaf]] if leaf in self.hidden_by else returning
             if cuts and not (leaf.backwards or leaf.given or (learning and trained.has_target(leaf))):
                 self._cut_off(cuts[0], [leaf])
             elif leaf.stepped and self.history.recent and not (cuts or leaf.bit & self.in_graphs or leaf.backwards):
                 for site in [site for site in leaf.uses if site.author is Author.USER][:1]:
                     self.say("cut-graph.unused", site, leaf.bit, note=True)
-        # A weight can also have gradients from another loss, and none from the one that its optimizer steps after.
+
+        # A weight can also have had gradients, and get none from the loss that its optimizer now steps after.
         for optimizer, (steps, backward) in self.history.idle.items():
             leaves = [leaf for leaf in self.unexplained(optimizer.leaves) if leaf.requires_grad and not leaf.given]
             if steps > 1 and backward and not backward.used and not any(leaf.follows for leaf in leaves):
@@ -70,6 +52,21 @@ class CutGraph(Rule):
                     self._cut_off(cut, [leaf for leaf in leaves if leaf.bit & backward.cuts[cut]])
         if (self.history.backwards or end.raised) and not self.findings.kinds:
             self._nothing_to_apply(end)
+
+    def _find_cuts(self, leaves: list[Leaf]) -> None:
+        """For those that have never had a gradient, look for what hides them from the latest losses."""
+        starved = [leaf for leaf in leaves if not leaf.backwards and leaf not in self.hidden_by]
+        mask, recent = mask_of(starved), list(self.history.recent)[:8]
+        if not (mask and recent):
+            return
+        for backward in recent:
+            for cut in widest(backward.cuts, mask):
+                self.hidden_by = {leaf: cut for leaf in starved if leaf.bit & backward.cuts[cut]} | self.hidden_by
+        escaped = functools.reduce(merged, [backward.escaped for backward in recent], UNCUT)
+        cuts = widest(escaped, mask)
+        for leaf in starved:
+            if self.escapes.get(leaf) != []:
+                self.escapes[leaf] = [cut for cut in cuts if escaped[cut] & leaf.bit]
 
     def _nothing_to_apply(self, end: End) -> None:
         """No cut is to blame, and yet the loop uses a gradient that isn't there, or steps with every weight frozen."""
@@ -122,56 +119,7 @@ class CutGraph(Rule):
             self.blame("cut-graph.no-graph", cuts[0], hidden[cuts[0]], related)
 
 
-class DeadTerm(Rule):
-    """A cut takes one term out of the loss's gradient. The other terms still train the weights, which hides it."""
-
-    def start(self) -> None:
-        self.waiting: dict[Site, tuple[int, list[tuple[int, Cuts]]]] = {}
-        self.updated = self.consumed = self.inputs = 0
-        self.dead: dict[tuple[Site, frozenset[GraphCut]], Cuts] = {}  # For each term, what each of its cuts hides.
-        self.alive: set[tuple[Site, GraphCut]] = set()
-        self.draws: dict[GraphCut, tuple[int, int]] = {}  # The leaves behind each, and those that its backward reaches.
-        self.scored: set[GraphCut] = set()  # Draws that meet their distribution again, as in `log_prob`.
-
-    def on_backward(self, backward: Backward) -> None:
-        if self.updated:
-            self._judge()
-        if backward.accumulates and backward.cuts and len(backward.terms) > 1:
-            self.waiting[backward.site] = backward.mask, [(term.slope, term.cuts) for term in backward.terms]
-            self.inputs = mask_of(leaf for leaf in backward.leaves if not leaf.is_parameter)
-        for cut, hidden in backward.cuts.items() if backward.count <= 4 else ():
-            if cut.how == "sample" and cut.site.author is Author.USER:
-                after = [node for node in backward.nodes if cut in node.cuts]
-                if any(node.slope & hidden and not node.is_term for node in after):
-                    self.scored.add(cut)
-                elif any(node.uses for node in after):
-                    self.draws[cut] = hidden, backward.mask
-
-    def on_grad_access(self, event: GradAccess) -> None:
-        self.consumed |= event.mask & self.inputs if event.action == "read" else 0
-
-    def on_update(self, update: Update) -> None:
-        self.updated |= update.fed
-
-    def _judge(self) -> None:
-        for site, (mask, terms) in self.waiting.items():
-            for slope, cuts in terms:
-                if slope & (self.updated | self.consumed):
-                    self.alive.update((site, cut) for cut in cuts)
-                elif hiding := {cut: cuts[cut] & self.updated for cut in cuts if cuts[cut] & mask & self.updated}:
-                    self.dead[site, frozenset(cuts)] = hiding
-        self.waiting, self.updated, self.consumed = {}, 0, 0
-
-    def on_end(self, end: End) -> None:
-        self._judge()
-        for (site, _), hiding in self.dead.items():
-            cuts = [cut for cut in hiding if not cut.rejoined and (site, cut) not in self.alive]
-            cuts = [cut for cut in cuts if cut.site.author is Author.USER]
-            # One cut is enough to kill a term, and those beside it, such as a detached baseline, are deliberate.
-            if cuts and self.findings.blamed.isdisjoint(hiding):
-                cut = min(cuts, key=lambda cut: (cut.how in ("sample", "no_grad"), cut.how == "detach", -cut.time))
-                self.blame("dead-term.cut", cut, hiding[cut], {"The loss is used at": site})
-        for cut, (hidden, reached) in self.draws.items():
-            mask = mask_of(leaf for leaf in self.unexplained(end.leaves) if leaf.bit & hidden and leaf.optimizer)
-            if mask and cut not in self.scored and not mask & ~reached:
-                self.blame("dead-term.draw", cut, mask)
+def widest(cuts: Cuts, mask: int) -> list[GraphCut]:
+    """The cuts that hide some of ``mask``: first the one that hides most, then the latest."""
+    found = [cut for cut in cuts if cuts[cut] & mask and cut.how != "gradient" and cut.site.author < Author.SPLITLAB]
+    return sorted(found, key=lambda cut: ((cuts[cut] & mask).bit_count(), cut.time), reverse=True)

@@ -4,9 +4,10 @@ import re
 
 from ..events import Backward, End, Overwrite, Raised
 from ..findings import ADVICE, Related, Where
-from ..records import Earlier, Leaf, RecordedNode, Site, mask_of, union
+from ..records import Earlier, Leaf, RecordedNode, Site, mask_of
 from ..source import line_of
 from .base import Rule
+from .carried import carried_over, describe, entry_into
 from .cuts import widest
 
 
@@ -18,9 +19,7 @@ class Errors(Rule):
             if site and what == "ignored gradient":
                 self.say("custom-backward.ignores", site, mask, name=name)
             elif site and what == "silent overwrite":
-                self.say(
-                    "overwritten.silently", site, mask, {"It is saved at": saved}, op=name, fix="overwritten.write"
-                )
+                self.say("overwritten.silently", site, mask, {"It is saved at": saved}, op=name)
         if not (raised := end.raised):
             return
         backward, message = raised.backward, raised.message
@@ -79,10 +78,10 @@ class Errors(Rule):
 
     def _freed(self, raised: Raised, backward: Backward, node: RecordedNode) -> None:
         related: Related = {"It is freed by": node.freed, "Backward fails at": backward.site}
-        carried = _carried_over(backward, node) if backward.previous or not node.freed else None
+        carried = carried_over(backward, node) if backward.previous or not node.freed else None
         if node.freed and not (carried and (carried.freed or carried is not backward.roots[0])):
-            shared = _entry(backward, {other for other in backward.nodes if other.freed}, node) or node
-            name, made = _describe(raised, backward, shared)
+            shared = entry_into(backward, {other for other in backward.nodes if other.freed}, node) or node
+            name, made = describe(raised, backward, shared)
             related = {"The tensor is made at": made, "Backward fails at": backward.site}
             added = (user.site for user in backward.nodes if shared in user.sources and user.kind == "Add")
             if shared.was_loss and (site := next(added, None)):
@@ -90,7 +89,7 @@ class Errors(Rule):
             else:
                 self.say("freed-graph.shared", node.freed, shared.mask, related, name=name)
             return
-        name, made = _describe(raised, backward, carried or node)
+        name, made = describe(raised, backward, carried or node)
         line, behind = line_of(made) if isinstance(made, Site) else "", (carried or node).mask
         if any(
             leaf.optimizer and leaf.bit == behind and line.startswith(f"{leaf.name} = ") for leaf in backward.leaves
@@ -105,8 +104,8 @@ class Errors(Rule):
         step = next((update.site for update in later if leaf and update.fed & leaf.bit), None)
         saved, mask = (node.site, node.mask) if node else (None, 0)
         related = {"It is saved at": saved, "It changes at": step or write, "Backward fails at": backward.site}
-        if step and node and backward.previous and (carried := _carried_over(backward, node)):
-            name, made = _describe(raised, backward, carried)
+        if step and node and backward.previous and (carried := carried_over(backward, node)):
+            name, made = describe(raised, backward, carried)
             self.say("overwritten.carried", made, mask, related, name=name, leaf=leaf)
         elif step:
             self.say("overwritten.step", step, mask, related, leaf=leaf)
@@ -115,55 +114,3 @@ class Errors(Rule):
             self.say("overwritten.write", write.layer or write, mask, related, saver=saver)
         else:
             self.say("overwritten.unseen", saved or raised.site, mask, related)
-
-
-def _carried_over(backward: Backward, towards: RecordedNode) -> RecordedNode | None:
-    """On the way to ``towards``, the first node that is older than this line's previous backward.
-
-    There is none if that was the same step: an optimizer's turn is still to come, and either the weights haven't run
-    again or it was another optimizer's turn.
-    """
-    old = {node for node in backward.nodes if node.time <= backward.previous}
-    trained = mask_of(leaf for leaf in backward.leaves if leaf.backwards)
-    waiting = mask_of(
-        leaf for leaf in backward.leaves if leaf.optimizer and leaf.optimizer.last_time < backward.previous
-    )
-    stepped = mask_of(leaf for leaf in backward.leaves if leaf.optimizer) & ~waiting
-    ran_again = union(node.uses & trained for node in backward.nodes if node not in old)
-    was_anothers_turn = waiting & towards.mask and not ran_again & ~stepped
-    if backward.previous and waiting and (not ran_again or was_anothers_turn):
-        return None
-    return _entry(backward, old, towards)
-
-
-def _entry(backward: Backward, old: set[RecordedNode], towards: RecordedNode) -> RecordedNode | None:
-    """The youngest of the ``old`` nodes that the loss reaches through newer ones, and that leads to ``towards``."""
-    leading: set[RecordedNode | None] = {towards}
-    met: set[RecordedNode | None] = set(backward.roots)
-    for node in backward.nodes:
-        if not leading.isdisjoint(node.sources):
-            leading.add(node)
-    for node in reversed(backward.nodes):
-        if node in met and node not in old:
-            met.update(node.sources)
-    return max(old.intersection(met, leading), key=lambda node: node.time, default=None)
-
-
-def _describe(raised: Raised, backward: Backward, carried: RecordedNode) -> tuple[str, Where]:
-    """A name for the tensor that is carried over, and the line at which to detach it."""
-    site = carried.site
-    # The variable may already hold this step's tensor, which the same line has made.
-    alike = [
-        v for v in raised.variables if v.node is carried or (site and (v.node.site, v.node.op) == (site, carried.op))
-    ]
-    best = min(alike, key=lambda v: (v.node is not carried, v.node.kind != carried.kind, not v.is_used), default=None)
-    users = [node for node in backward.nodes if carried in node.sources]
-    use = next((user.site for user in users if user.site), backward.site)
-    if site is None:
-        return (f"`{best.name}`", Earlier(best.name, use)) if best else ("a tensor used here", use)
-    if all(user.op in ("setitem", "copy", "index_copy", "index_put") for user in users or [carried]):
-        return f"`{best.name}`" if best else "a tensor used here", use
-    made = carried.stored or (site if best and best.in_module else site.seen_from(backward.site))
-    if best and best.list_name:  # A helper that fills the list says more than the line that calls it.
-        made = next((at for at in site.stack() if f"{best.list_name}.append" in line_of(at)), made)
-    return f"`{best.name}`" if best else "a tensor made here", made

@@ -17,7 +17,7 @@ class NeverApplied(Rule):
 
     def start(self) -> None:
         self.cleared = self.cleared_twice = 0
-        self.reached: dict[Site, int] = {}
+        self.reached: dict[Site, int] = {}  # The leaves that each line's backward reaches.
         self.behind: dict[int, int] = {}  # For each layer's leaves, those behind its first use.
         self.partly_trained: set[str] = set()  # The models that have a matrix which no optimizer steps.
         self.weights = 0  # The leaves that multiply a layer's result, and so are no data.
@@ -40,52 +40,22 @@ class NeverApplied(Rule):
             self.cleared_twice |= self.cleared & event.mask
             self.cleared |= event.mask
 
-    def _may_be_waiting(self, leaf: Leaf, stepped: int) -> bool:
-        """Like a generator while its critic warms up, it has an optimizer and only feeds weights that do step."""
-        if not leaf.optimizer or not leaf.company & stepped or leaf.upstream & stepped:
-            return False
-        own = union(mask for site, mask in self.reached.items() if not site.served)
-        return not leaf.bit & self.cleared_twice or bool(leaf.bit & self.compared & ~own)
-
     def on_end(self, end: End) -> None:
+        stepped = [leaf for leaf in end.leaves if leaf.stepped]
+        # The optimizers that step on no gradient, and the leaves that get one instead.
+        idle = {
+            optimizer: backward.mask if backward else 0
+            for optimizer, (steps, backward) in self.history.idle.items()
+            if steps >= min(2, optimizer.steps) and not optimizer.mask & self.findings.explained
+        }
         for leaf in end.leaves if end.raised and "empty parameter list" in end.raised.message else ():
             if leaf.unregistered and not leaf.unregistered.siblings:
                 self._unregistered(leaf, leaf.unregistered, end.site)
-        stepped = [leaf for leaf in end.leaves if leaf.stepped]
-        held, skips = mask_of(stepped), bool(self.findings.kinds) or self.history.scales
-        moving = [leaf for leaf in end.leaves if leaf.signal and (leaf.changed or leaf.bit & held)]
-        trained_among = functools.cache(lambda mask: Trained([leaf for leaf in moving if leaf.bit & mask]))
-        trained = trained_among(-1)
-        self.partly_trained = {leaf.model for leaf in end.leaves if len(leaf.shape) > 1 and not leaf.bit & held}
-        # The optimizers that step on no gradient, and the leaves that get one instead.
-        idle = {
-            one: backward.mask if backward else 0
-            for one, (steps, backward) in self.history.idle.items()
-            if steps >= min(2, one.steps) and not one.mask & self.findings.explained
-        }
-        used_once = Counter((leaf.born, leaf.shape) for leaf in end.leaves if leaf.backwards == 1 and not leaf.alive)
-        for leaf in self.unexplained(end.leaves):
-            if not leaf.last or not leaf.signal or leaf.changed or leaf.bit & held or self._may_be_waiting(leaf, held):
-                continue
-            partner = next((other.optimizer for other in stepped if other.bit & leaf.company), None)
-            idle_optimizer = next((one for one, others in idle.items() if others & leaf.bit), None)
-            if leaf.optimizer and leaf.bit & self.cleared_twice and leaf.backwards > 1:
-                if not skips and not trained.set_apart(leaf):  # Whoever reads the gradients may want only those.
-                    self._no_step(leaf, leaf.last, leaf.optimizer, note=leaf.inspected)
-            elif leaf.unregistered and leaf.unregistered.siblings & held and not trained.set_apart(leaf):
-                self._unregistered(leaf, leaf.unregistered, leaf.last)
-            elif leaf.born and leaf.backwards == 1 < used_once[leaf.born, leaf.shape]:
-                if (partner or idle_optimizer) and not leaf.copied and not leaf.inspected:
-                    self.say("never-updated.rebuilt", leaf.born, leaf.bit)
-            elif idle_optimizer and (
-                (leaf.is_parameter and not partner) or leaf.shape in [own.shape for own in idle_optimizer.leaves]
-            ):
-                if not trained.set_apart(leaf, BORROWED):
-                    self._other_tensors(leaf, idle_optimizer, leaf.last)
-            elif partner and leaf.backwards > 1:
-                self._left_out(leaf, partner, trained_among(leaf.company), leaf.last)
+        self._explain_weights(end.leaves, stepped, idle)
         if not self.findings.kinds and stepped and all(leaf.given and not leaf.uses for leaf in stepped):
             self._only_copies_step(stepped, end.leaves)
+
+        # Failing those, an optimizer that never had a gradient has lost it to a copy, or has no backward.
         for one, others in idle.items():
             copies = [leaf.born for leaf in end.leaves if leaf.bit & others and leaf.copied and leaf.born]
             if one.last and self.history.idle[one][0] == one.steps > 1 and not self.findings.kinds:
@@ -93,6 +63,50 @@ class NeverApplied(Rule):
                     self.say("never-updated.copy", copies[0], one.mask, {_BUILT: one.site, "It steps at": one.last})
                 elif not self.history.backwards and all(leaf.uses and not leaf.given for leaf in one.leaves[:1]):
                     self.say("never-updated.no-backward", one.last, one.mask)
+
+    def _explain_weights(self, leaves: list[Leaf], stepped: list[Leaf], idle: dict[Optimizer, int]) -> None:
+        """Try the causes in turn for each weight that has had gradients and hasn't changed."""
+        held, skips = mask_of(stepped), bool(self.findings.kinds) or self.history.scales
+        moving = [leaf for leaf in leaves if leaf.signal and (leaf.changed or leaf.bit & held)]
+        trained_among = functools.cache(lambda mask: Trained([leaf for leaf in moving if leaf.bit & mask]))
+        trained = trained_among(-1)
+        self.partly_trained = {leaf.model for leaf in leaves if len(leaf.shape) > 1 and not leaf.bit & held}
+        used_once = Counter((leaf.born, leaf.shape) for leaf in leaves if leaf.backwards == 1 and not leaf.alive)
+        for leaf in self.unexplained(leaves):
+            if not leaf.last or not leaf.signal or leaf.changed or leaf.bit & held or self._may_be_waiting(leaf, held):
+                continue
+            partner = next((other.optimizer for other in stepped if other.bit & leaf.company), None)
+            starved = next((one for one, others in idle.items() if others & leaf.bit), None)
+            # Its optimizer clears and never steps. Whoever reads the gradients may want only those.
+            if leaf.optimizer and leaf.bit & self.cleared_twice and leaf.backwards > 1:
+                if not skips and not trained.set_apart(leaf):
+                    self._no_step(leaf, leaf.last, leaf.optimizer, note=leaf.inspected)
+            # Its model trains, and doesn't list it.
+            elif leaf.unregistered and leaf.unregistered.siblings & held and not trained.set_apart(leaf):
+                self._unregistered(leaf, leaf.unregistered, leaf.last)
+            # Its line makes a new one at each step.
+            elif leaf.born and leaf.backwards == 1 < used_once[leaf.born, leaf.shape]:
+                if (partner or starved) and not leaf.copied and not leaf.inspected:
+                    self.say("never-updated.rebuilt", leaf.born, leaf.bit)
+            # An optimizer steps after its backward, on tensors that get no gradient.
+            elif starved and (
+                (leaf.is_parameter and not partner) or leaf.shape in [own.shape for own in starved.leaves]
+            ):
+                if not trained.set_apart(leaf, BORROWED):
+                    self._other_tensors(leaf, starved, leaf.last)
+            # Other weights behind the same loss do train.
+            elif partner and leaf.backwards > 1:
+                self._left_out(leaf, partner, trained_among(leaf.company), leaf.last)
+            # Its optimizer neither clears nor steps, so it may be accumulating.
+            elif leaf.optimizer and leaf.backwards > 8 and not (self.history.updates or leaf.inspected or skips):
+                self._no_step(leaf, leaf.last, leaf.optimizer, note=True)
+
+    def _may_be_waiting(self, leaf: Leaf, stepped: int) -> bool:
+        """Like a generator while its critic warms up, it has an optimizer and only feeds weights that do step."""
+        if not leaf.optimizer or not leaf.company & stepped or leaf.upstream & stepped:
+            return False
+        own = union(mask for site, mask in self.reached.items() if not site.served)
+        return not leaf.bit & self.cleared_twice or bool(leaf.bit & self.compared & ~own)
 
     def _no_step(self, leaf: Leaf, last: Site, optimizer: Optimizer, note: bool) -> None:
         """The step belongs after the weight's own backward, and not after another network's that passes through it."""
