@@ -151,6 +151,21 @@ def test_a_step_that_raises_leaves_it_watching():
     assert [finding.kind for finding in report.findings] == ["never-cleared"]
 
 
+def test_a_loop_that_catches_a_failed_step_has_every_backward_seen():
+    class Failing(torch.optim.SGD):
+        def step(self):
+            raise MemoryError
+
+    model = mlp()
+    optimizer = Failing(model.parameters(), lr=0.1)
+    with sl.diagnose() as report:
+        for _ in range(4):
+            model(torch.randn(6, 4)).sum().backward()
+            with pytest.raises(MemoryError):
+                optimizer.step()
+    assert "4 backward passes" in str(report)
+
+
 def test_no_graph_or_model_is_kept_alive_even_without_the_collector():
     class Witness:
         pass

@@ -218,6 +218,10 @@ class Backwards:
             event.only_in_loss, event.non_finite = event.non_finite, None
         elif unset := _never_set(leaves):
             event.non_finite = NonFinite(event.site, "", "start", leaf=unset)
+        elif event.non_finite and event.non_finite.where == "data":
+            return
+        elif _non_finite(sizes_of({leaf: tensor for leaf, tensor in leaves.items() if leaf.stepped})):
+            event.non_finite = NonFinite(event.site, "step", "weights")
         else:
             user = next((node for node in reversed(event.nodes) if node.uses & spoilt), None)
             fallback = NonFinite((user and user.site) or event.site, user.op if user else "backward", "input")

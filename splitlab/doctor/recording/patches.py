@@ -64,20 +64,21 @@ class Patches(ExitStack):
         steps = StepHooks(recorder)
         self.enter_context(register_optimizer_step_pre_hook(steps.before))
         self.enter_context(register_optimizer_step_post_hook(steps.after))
+        self._around(torch.profiler.record_function, "__exit__", steps.block_left, even_paused=True)
         self.callback(steps.forget)
         recorder.__enter__()
         self.callback(remove, recorder)
         self.callback(keep_fused_kernels, None)
         self.callback(setattr, state, "thread", None)
 
-    def _around(self, owner: Any, name: str, patch: Callable[..., Any]) -> None:
+    def _around(self, owner: Any, name: str, patch: Callable[..., Any], even_paused: bool = False) -> None:
         """Until the block ends, ``owner.name(...)`` is ``patch(original, ...)``."""
         own = vars(owner).get(name)
         original = getattr(owner if own else owner.__base__, name)
 
         @never_compiled
         def patched(*args: Any, **kwargs: Any) -> Any:
-            if self.recorder.paused or not self.state.is_watching():
+            if (self.recorder.paused and not even_paused) or not self.state.is_watching():
                 return original(*args, **kwargs)
             return patch(original, *args, **kwargs)
 

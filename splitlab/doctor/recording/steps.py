@@ -69,8 +69,17 @@ class StepHooks:
             self.forget()
             self.recorder.resume()
 
+    @never_compiled
+    def block_left(self, leave: Callable[..., Any], *args: Any) -> Any:
+        """If a step raises, ``after`` doesn't run. The step does leave its block of the profiler, which calls this."""
+        result = leave(*args)
+        if self._frame is sys._getframe(2):
+            self.forget()
+            self.recorder.resume()
+        return result
+
     def forget(self) -> None:
-        """Let go of the step's frame and tensors. If a step raises, ``after`` doesn't run."""
+        """Let go of the step's frame and tensors."""
         self._frame = self._step = None
 
 
