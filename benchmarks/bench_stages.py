@@ -11,7 +11,8 @@ from torch.overrides import TorchFunctionMode
 
 import splitlab as sl
 from benchmarks.harness import growth, heading, race, row
-from splitlab.core.internals.calls import intercepted, leave
+from splitlab.core.internals.calls import intercepted
+from splitlab.core.internals.modes import leave
 from splitlab.course.models import ResNet18, lenet
 from splitlab.staging.partition import Partition
 from tests import architectures

@@ -16,8 +16,7 @@ from torch import Tensor
 
 from .errors import SplitlabError
 from .gradients import add
-from .internals.anatomy import memory_of
-from .internals.tensors import version_of
+from .internals.tensors import memory_of, version_of
 from .nest import distinct_tensors, map_tensors
 from .strides import byte_range, span
 

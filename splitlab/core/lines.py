@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 
 from .cells import text_of
-from .internals.observing import is_compilers
+from .internals.compiling import is_compilers
 from .stack import frames
 
 _TORCH = os.path.join(os.path.dirname(torch.__file__), "")

@@ -6,14 +6,15 @@ replaced by a fixed pattern of the same distribution that varies only along the 
 
 import contextlib
 import re
-import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .internals.engine import OperatorMode, named_arguments
+from .internals.compiling import eager_only
+from .internals.modes import OperatorMode
+from .internals.operators import named_arguments
 
 # Each turns `u`, which is uniform between 0 and 1, into a draw. `a` holds the operator's arguments by name.
 _DRAWS: dict[str, Callable[[Tensor, dict[str, Any]], Tensor]] = {
@@ -43,8 +44,7 @@ _SWITCHED_OFF = {"train": False, "lower": 0.25, "upper": 0.25, "dropout": 0.0, "
 @contextlib.contextmanager
 def fixed_noise() -> Iterator[None]:
     """Inside this block, torch's random operators give the fixed pattern. Compiled code runs eagerly, to meet it."""
-    may_be_compiled = "torch._dynamo" in sys.modules
-    with torch.compiler.set_stance("force_eager") if may_be_compiled else contextlib.nullcontext(), OperatorMode(_run):
+    with eager_only(), OperatorMode(_run):
         yield
 
 

@@ -14,8 +14,10 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ..core.boundary import grad_sources
 from ..core.errors import SplitlabError
-from ..core.internals.compiling import around_every_module, overwrites, repeatable_backward
-from ..core.internals.precision import bytes_of, dtypes_of, uses_batch_statistics
+from ..core.internals.calls import around_every_module
+from ..core.internals.compiling import overwrites, repeatable_backward
+from ..core.internals.modules import uses_batch_statistics
+from ..core.internals.nodes import bytes_of, dtypes_of
 from ..core.internals.tensors import version_of
 from ..core.walk import walk
 from .frozen import frozen

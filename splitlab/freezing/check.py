@@ -16,7 +16,7 @@ from torch import Tensor
 
 from ..core.boundary import grad_sources
 from ..core.errors import SplitlabError
-from ..core.internals.engine import OperatorMode
+from ..core.internals.modes import OperatorMode
 from ..core.nest import tensors_in
 from ..core.noise import fixed_noise
 from ..core.rows import ON_PLACE, ChoiceWatcher, Tolerance, find_dependence

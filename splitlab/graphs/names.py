@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ..core.internals.following import COMPILED_CHILD
+from ..core.internals.compiling import COMPILED_CHILD
 from ..core.nest import named_in
 
 Model = nn.Module | Mapping[str, nn.Module | Tensor] | None

@@ -16,10 +16,11 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import Node
 
-from ..core.internals.anatomy import base_of, next_sequence_nr
 from ..core.internals.following import Follower
 from ..core.internals.freeing import touched
+from ..core.internals.nodes import next_sequence_nr
 from ..core.internals.storages import no_torch_function
+from ..core.internals.tensors import base_of
 from ..core.lines import Line
 from ..core.nest import tensors_in
 from .data import CalledModule, Path

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import Node
 
-from ..core.internals.anatomy import base_of, shape_of, storages_of
+from ..core.internals.nodes import shape_of
 from ..core.internals.saved import checkpoint_inputs, overwritten_slots, saved_slots
+from ..core.internals.tensors import base_of, storages_of
 from ..core.nest import children
 from .data import Kind, Saved, State
 

@@ -7,8 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import Node as LiveNode
 
-from ..core.internals.anatomy import results_of, sequence_nr, shape_of
-from ..core.internals.observing import LeafNode
+from ..core.internals.nodes import LeafNode, results_of, sequence_nr, shape_of
 from ..core.internals.saved import hides_slots
 from ..core.text import listing
 from ..core.walk import walk

@@ -21,7 +21,8 @@ from torch import Tensor, nn
 
 from ..core.autocast import without_autocast
 from ..core.errors import SplitlabError
-from ..core.internals.engine import allow_missing_extra_state, compiler_disabled, is_replica
+from ..core.internals.compiling import compiler_disabled
+from ..core.internals.modules import allow_missing_extra_state, is_replica
 from ..core.state import check_stamp, stamp
 from . import optimizers, rule
 from .balance import Balance, Record, checked_number, positive_by_name

@@ -13,8 +13,9 @@ from ..core.autocast import without_autocast
 from ..core.boundary import Boundary, continue_backward, grad_sources
 from ..core.errors import SplitlabError
 from ..core.gradients import add
-from ..core.internals.modules import gradient_hooks
-from ..core.internals.replay import Grads, checkpoint_holders, is_users_function, outputs_like
+from ..core.internals.nodes import outputs_like
+from ..core.internals.replay import Grads, checkpoint_holders, is_users_function
+from ..core.internals.tensors import gradient_hooks
 from ..core.walk import walk
 from .nodes import backward_of
 from .routes import SHARED, Edge, Routes, edge_of

@@ -10,9 +10,9 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import Node
 
-from ..core.internals.engine import OperatorMode
+from ..core.internals.modes import OperatorMode
+from ..core.internals.nodes import expected_by
 from ..core.internals.replay import (
-    expected_by,
     is_plain_sum,
     is_users_function,
     keep_recomputed,

@@ -7,7 +7,8 @@ from torch import Tensor
 
 from ..core.autocast import without_autocast
 from ..core.errors import SplitlabError
-from ..core.internals.replay import expected_by, fit
+from ..core.internals.nodes import expected_by
+from ..core.internals.replay import fit
 from ..core.streams import streams_kept
 from .routes import edge_of
 from .tasks import Loss, Losses, Name, Shared, check_paths, is_list, keyed, read_losses, tensors_of

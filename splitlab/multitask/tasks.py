@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from ..core.errors import SplitlabError
-from ..core.internals.engine import is_sharded
+from ..core.internals.tensors import is_sharded
 from .routes import Edge, edge_of
 
 Name = Hashable

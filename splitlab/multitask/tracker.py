@@ -21,8 +21,10 @@ from torch.autograd.graph import Node
 from ..core.collector import collector_paused
 from ..core.errors import SplitlabError
 from ..core.gradients import add
+from ..core.internals.engine import running_node, running_pass
 from ..core.internals.node_hooks import has_company, moved_first
-from ..core.internals.replay import Grads, expected_by, fit, running_node, running_pass
+from ..core.internals.nodes import expected_by
+from ..core.internals.replay import Grads, fit
 from .nodes import NodeBackward, Parts, backward_of
 from .products import Product, TaskGrad, as_tensor
 from .reentrant import follow_inside

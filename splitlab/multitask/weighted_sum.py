@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..core.internals.engine import after_this_pass
-from ..core.internals.replay import expected_by
+from ..core.internals.nodes import expected_by
 from .routes import Routes, edge_of
 from .tasks import Loss, Name, check_paths, trainable
 from .tracker import Tracker

@@ -18,7 +18,7 @@ from torch.autograd.graph import get_gradient_edge
 from torch.overrides import TorchFunctionMode
 
 from ..core.errors import SplitlabError
-from ..core.internals.engine import OperatorMode
+from ..core.internals.modes import OperatorMode
 from ..core.nest import ATOMS, children, map_tensors, named_in, tensors_in
 from ..core.streams import with_same_draws
 from ..core.walk import walk

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..core.gradients import add
-from ..core.internals.arrivals import has_values
+from ..core.internals.tensors import has_values
 
 Kind = Literal["tensor", "output", "parameter"]
 _CHUNK = 1 << 16

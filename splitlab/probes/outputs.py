@@ -18,8 +18,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from ..core.internals.arrivals import ArrivedGrad, in_backward, in_evaluation, on_gradient
-from ..core.internals.observing import in_transform
+from ..core.internals.arrivals import ArrivedGrad, on_gradient
+from ..core.internals.engine import in_backward, in_evaluation, in_transform
 from ..core.nest import named_in
 from ..core.unwatched import is_unwatched
 from .gradients import Watched, is_continuous

@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from ..core.internals.allocations import PROFILER_CALL, Operation, note_gradient_read, numbered
-from ..core.internals.anatomy import next_sequence_nr
 from ..core.internals.following import Follower, running_modules
+from ..core.internals.nodes import next_sequence_nr
 from ..core.internals.storages import no_torch_function
 from ..core.lines import Line
 from ..core.nest import operands_in

@@ -12,8 +12,9 @@ from torch.jit import ScriptModule
 from torch.nn.modules.lazy import LazyModuleMixin
 
 from ..core.errors import did_you_mean
-from ..core.internals.anatomy import shape_of
-from ..core.internals.arrivals import ArrivedGrad, has_values, on_gradient
+from ..core.internals.arrivals import ArrivedGrad, on_gradient
+from ..core.internals.nodes import shape_of
+from ..core.internals.tensors import has_values
 from ..core.nest import named_in, tensors_in
 from ..core.text import listing
 from ..graphs.hooks import hook_calls

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 from torch.utils.hooks import unserializable_hook
 
-from ..core.internals.operators import run_last
-from ..core.internals.storages import hook_table
+from ..core.internals.nodes import run_last
+from ..core.internals.tensors import hook_table
 from . import tensor as remote
 from . import transfer
 from .calls import CHUNK, Calls, in_batches

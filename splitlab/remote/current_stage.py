@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from ..core.internals.anatomy import next_sequence_nr, sequence_nr
-from ..core.internals.operators import running_node
+from ..core.internals.engine import running_node
+from ..core.internals.nodes import next_sequence_nr, sequence_nr
 from .calls import Calls
 
 Place = torch.device | Calls

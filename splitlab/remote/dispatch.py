@@ -12,10 +12,9 @@ import torch
 from torch import Tensor
 
 from ..core.internals import storages
-from ..core.internals.anatomy import base_of
 from ..core.internals.operators import aten, tree_map_only
 from ..core.internals.storages import as_subclass, no_dispatch, storage_of
-from ..core.internals.tensors import version_of
+from ..core.internals.tensors import base_of, version_of
 from ..core.nest import map_operands, operands_in
 from . import crossing, transfer
 from .calls import LOCK, Calls

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..core.errors import SplitlabError
-from ..core.internals.operators import all_settings
+from ..core.internals.settings import all_settings
 from ..core.internals.storages import storage_of
 from ..core.internals.tensors import version_of
 from ..link.channel import versions

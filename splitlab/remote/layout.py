@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..core.internals.storages import is_zero_tensor, set_conj, set_neg
+from ..core.internals.storages import set_conj, set_neg
+from ..core.internals.tensors import is_zero_tensor
 from ..core.strides import span
 
 Layout = tuple[torch.dtype, Sequence[int], Sequence[int], bool, bool]

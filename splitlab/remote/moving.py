@@ -16,7 +16,8 @@ import torch
 from torch import Tensor, nn
 
 from ..core.internals import storages
-from ..core.internals.storages import PARAMETER_FLAG, hook_table, no_torch_function, storage_of, view_count
+from ..core.internals.storages import PARAMETER_FLAG, no_torch_function, storage_of, view_count
+from ..core.internals.tensors import hook_table
 from ..core.interrupts import Interrupts
 from ..core.strides import byte_range
 from .calls import LOCK, Calls

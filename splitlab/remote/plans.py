@@ -12,8 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..core.internals import operators, storages
-from ..core.internals.operators import Operator, aten, run_without_values
+from ..core.internals import storages
+from ..core.internals.operators import Operator, aten, kernel_of, run_without_values
+from ..core.internals.settings import all_settings, common_settings
 from ..core.internals.storages import storage_of
 from ..core.strides import span
 from .calls import Calls
@@ -36,9 +37,9 @@ class RemoteOperator(Operator):
 
     def __init__(self, function: Any) -> None:
         super().__init__(function)
-        self.kernel = operators.kernel_of(function)
+        self.kernel = kernel_of(function)
         has_backends = any(word in self.name for word in _BACKENDS)
-        self.read_settings = operators.all_settings if has_backends else operators.common_settings
+        self.read_settings = all_settings if has_backends else common_settings
         self.resizes = self.has_out or "resize" in self.name or "moving_avg" in self.name
         self.runs_only_here = any(word in self.name for word in _ONLY_HERE)
         self.is_static: bool | None = None

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from ..core.errors import SplitlabError
 from ..core.internals.kernels import SUBSTITUTES
-from ..core.internals.operators import all_settings, apply_settings, find_operator, kernel_of, tree_map_only
+from ..core.internals.operators import find_operator, kernel_of, tree_map_only
+from ..core.internals.settings import all_settings, apply_settings
 from ..core.internals.storages import storage_of
 from ..core.strides import span
 from .layout import Layout, layout_of, pack, view_of

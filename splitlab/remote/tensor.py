@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ..core.internals import storages
-from ..core.internals.observing import never_compiled
+from ..core.internals.compiling import never_compiled
 from ..core.internals.storages import PARAMETER_FLAG, storage_of, without_memory
 from .layout import Layout, layout_of, offset_of, view_of
 

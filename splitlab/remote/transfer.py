@@ -12,7 +12,8 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from ..core.contents import checksum, raw_bytes
-from ..core.internals.storages import is_batched, no_dispatch, no_torch_function, replace_memory, storage_of
+from ..core.internals.storages import no_dispatch, no_torch_function, replace_memory, storage_of
+from ..core.internals.tensors import is_legacy_batched
 from ..core.interrupts import Interrupts
 from ..link.codecs import Lossy
 from . import tensor as remote
@@ -27,7 +28,7 @@ def can_travel(tensor: Tensor) -> bool:
     """Whether ``tensor`` is only numbers in a storage. Sparse, nested and quantized tensors are more than that."""
     if isinstance(tensor, remote.RemoteTensor):
         return True
-    ordinary = type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__ and not is_batched(tensor)
+    ordinary = type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__ and not is_legacy_batched(tensor)
     return (
         ordinary and tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_quantized or tensor.is_meta)
     )

@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 
 from ..core.autocast import without_autocast
 from ..core.errors import SplitlabError
-from ..core.internals.modules import forget_unscaling, was_unscaled
+from ..core.internals.scalers import forget_unscaling, was_unscaled
 from ..core.steps import parameters_of
 from ..link.errors import WorkerLost
 from ..link.traffic import Traffic

@@ -17,11 +17,9 @@ import torch
 from torch import Tensor
 
 from ..core.errors import SplitlabError
-from ..core.internals.anatomy import base_of
-from ..core.internals.operators import backward_retains_graph
-from ..core.internals.replay import running_pass
+from ..core.internals.engine import backward_retains_graph, running_pass
 from ..core.internals.storages import no_torch_function, storage_of
-from ..core.internals.tensors import version_of
+from ..core.internals.tensors import base_of, version_of
 from ..remote.crossing import copy_to, place_of
 from ..remote.layout import layout_of, offset_of, pack
 from ..remote.tensor import view_on

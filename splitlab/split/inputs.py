@@ -5,10 +5,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from ..core.internals.anatomy import base_of
-from ..core.internals.operators import under_a_transform
+from ..core.internals.engine import under_a_transform
 from ..core.internals.storages import storage_of
-from ..core.internals.tensors import version_of
+from ..core.internals.tensors import base_of, version_of
 from ..core.nest import map_operands, operands_in
 from ..remote.calls import Calls
 from ..remote.crossing import Place, cross, fetch_its_gradient, place_of

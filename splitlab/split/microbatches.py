@@ -10,10 +10,11 @@ from torch import Tensor, nn
 from ..core.autocast import without_autocast
 from ..core.contents import checksum
 from ..core.errors import SplitlabError
-from ..core.internals.anatomy import memory_of, sequence_nr
-from ..core.internals.engine import OperatorMode, written_arguments
-from ..core.internals.modules import gradient_hooks
-from ..core.internals.precision import uses_batch_statistics
+from ..core.internals.modes import OperatorMode
+from ..core.internals.modules import uses_batch_statistics
+from ..core.internals.nodes import sequence_nr
+from ..core.internals.operators import written_arguments
+from ..core.internals.tensors import gradient_hooks, memory_of
 from ..core.nest import map_tensors, tensors_in
 from ..core.rows import ChoiceWatcher, Tolerance, find_dependence
 from ..core.streams import python_streams, streams_kept

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..core.internals.anatomy import base_of
-from ..core.internals.operators import under_a_transform
+from ..core.internals.engine import under_a_transform
+from ..core.internals.tensors import base_of
 from ..core.nest import distinct_tensors, map_tensors
 from ..remote.crossing import copy_all, cross, place_of
 from ..remote.tensor import Origin, handle_of

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 
 from ..core.devices import device_of, resolve_device
 from ..core.errors import SplitlabError
+from ..core.internals.engine import in_backward
 from ..core.internals.modules import buffer_table, count_own_tensors
-from ..core.internals.operators import in_backward
 from ..core.interrupts import Interrupts
 from ..core.nest import tensors_in
 from ..link.errors import RemoteError, WorkerLost

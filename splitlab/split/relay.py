@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 from ..core.autocast import without_autocast
 from ..core.errors import did_you_mean
-from ..core.internals.anatomy import next_sequence_nr
+from ..core.internals.nodes import next_sequence_nr
 from ..core.interrupts import interrupt_safe
 from ..core.text import format_bytes
 from ..remote.crossing import copy_to

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..core.internals.operators import EagerDispatchMode
+from ..core.internals.modes import EagerDispatchMode
 from ..core.internals.storages import no_torch_function, storage_of
 from ..core.nest import map_operands, operands_in
 from ..remote.crossing import CPU, Place, device_behind, place_of

@@ -13,10 +13,11 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from ..core.internals.anatomy import base_of
-from ..core.internals.modes import UnseenMode, eager_only, function_mode_count, keep_fused_kernels, pop_function_modes
-from ..core.internals.operators import under_a_transform
+from ..core.internals.compiling import eager_only
+from ..core.internals.engine import under_a_transform
+from ..core.internals.modes import UnseenMode, function_mode_count, keep_fused_kernels, pop_function_modes
 from ..core.internals.storages import storage_of
+from ..core.internals.tensors import base_of
 from ..core.interrupts import Interrupts
 from ..core.nest import distinct_tensors, operands_in
 from ..remote.calls import Calls

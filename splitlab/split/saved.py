@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
-from ..core.internals.anatomy import next_sequence_nr, sequence_nr
-from ..core.internals.operators import running_node
+from ..core.internals.engine import running_node
+from ..core.internals.nodes import next_sequence_nr, sequence_nr
 from ..core.internals.storages import no_torch_function, version_counter_of
 from ..core.internals.tensors import version_of
 from ..core.interrupts import interrupt_safe

@@ -14,8 +14,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ..core.internals.modules import buffer_table, parameter_tables
-from ..core.internals.operators import under_a_transform
+from ..core.internals.engine import under_a_transform
+from ..core.internals.modules import buffer_table, parameter_table
 from ..core.internals.storages import no_torch_function, storage_of
 from ..core.internals.tensors import version_of
 from ..core.interrupts import Interrupts
@@ -234,7 +234,7 @@ class Snapshots:
 def _names_in(placement: "Placement") -> list[tuple[dict[str, Any], str, Tensor]]:
     names, attributes = [], placement.buffer_ids()
     for module in placement.model.modules():
-        for table in (parameter_tables(module)[0], buffer_table(module)):
+        for table in (parameter_table(module), buffer_table(module)):
             names += [(table, name, tensor) for name, tensor in table.items() if tensor is not None]
         for name, value in list(vars(module).items()):
             if isinstance(value, Tensor) and value.is_leaf and (handle_of(value) or id(value) in attributes):

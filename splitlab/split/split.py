@@ -17,7 +17,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from ..core.internals.anatomy import next_sequence_nr
+from ..core.internals.nodes import next_sequence_nr
 from ..core.nest import tensors_in
 from ..link.codecs import check_codec
 from ..remote.calls import Calls

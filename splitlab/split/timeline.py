@@ -12,7 +12,7 @@ import torch
 
 from ..core import palette
 from ..core.errors import SplitlabError
-from ..core.internals.operators import in_backward
+from ..core.internals.engine import in_backward
 from ..core.nest import tensors_in
 from ..remote.worker import Worker
 

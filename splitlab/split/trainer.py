@@ -12,7 +12,8 @@ from torch import Tensor, nn
 from ..core import gradients
 from ..core.devices import device_of
 from ..core.errors import SplitlabError
-from ..core.internals.modules import buffer_table, was_unscaled
+from ..core.internals.modules import buffer_table
+from ..core.internals.scalers import was_unscaled
 from ..core.internals.storages import copy_on_write, storage_of
 from ..core.interrupts import Interrupts
 from ..core.nest import as_call

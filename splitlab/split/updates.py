@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from ..core.errors import SplitlabError
-from ..core.internals.observing import never_compiled
+from ..core.internals.compiling import never_compiled
 from ..core.nest import tensors_in
 from ..core.steps import parameters_of
 from ..remote.calls import LOCK

@@ -9,9 +9,8 @@ import torch
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 
-from ..core.internals.modes import forget_compiled_code
-from ..core.internals.modules import own_call, set_own_call
-from ..core.internals.observing import break_graph, never_compiled
+from ..core.internals.calls import own_call, set_own_call
+from ..core.internals.compiling import break_graph, forget_compiled_code, never_compiled
 from ..core.internals.storages import no_torch_function
 from ..remote.calls import Calls
 from .routing import Route, current

@@ -12,7 +12,9 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode, handle_torch_function
 
-from ..core.internals.calls import BOOKKEEPING, BUFFERS, PARAMETERS, intercepted, leave
+from ..core.internals.calls import intercepted
+from ..core.internals.modes import leave
+from ..core.internals.modules import BOOKKEEPING, BUFFERS, PARAMETERS
 from ..core.nest import ATOMS, tensors_in
 from ..core.stack import frames, locals_of
 from .placeholder import function_name

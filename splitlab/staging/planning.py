@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from ..core.internals.calls import has_hooks, slots_of
+from ..core.internals.modules import has_hooks, slots_of
 from ..split.names import offer
 from .encoding import held_tensors, identity
 from .intercept import dotted, own_tensors, tensor_name

@@ -18,7 +18,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..core.internals.calls import BOOKKEEPING, hook_tables, slots_of
+from ..core.internals.modules import BOOKKEEPING, hook_tables, slots_of
 from ..core.nest import ATOMS
 from ..core.streams import GENERATORS
 from ..link.pickling import is_users_code

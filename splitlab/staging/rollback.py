@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..core.internals.calls import BUFFERS, PARAMETERS, global_hooks, set_version
-from ..core.internals.tensors import version_of
+from ..core.internals.modules import BUFFERS, PARAMETERS, global_hooks
+from ..core.internals.tensors import set_version, version_of
 from ..core.streams import read_streams, write_streams
 from .reach import changed_keys, contents_of, is_container, within_reach, write_contents
 

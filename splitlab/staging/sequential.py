@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from ..core.boundary import overlapping
 from ..core.errors import SplitlabError
-from ..core.internals.calls import has_hooks, slots_of
+from ..core.internals.modules import has_hooks, slots_of
 from ..core.internals.tensors import version_of
 from ..core.nest import map_tensors, tensors_in
 from .intercept import dotted

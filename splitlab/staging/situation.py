@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from ..core.devices import DEVICE_TYPES
-from ..core.internals.calls import BOOKKEEPING, BUFFERS, HOOKS, PARAMETERS
+from ..core.internals.modules import BOOKKEEPING, BUFFERS, HOOKS, PARAMETERS
 from ..core.nest import children, tensors_in
 
 _TABLES = operator.itemgetter(PARAMETERS, BUFFERS, *HOOKS)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from ..core.devices import device_of
-from ..core.internals.calls import BUFFERS, PARAMETERS, hook_tables, slots_of, unsaved_buffers
+from ..core.internals.modules import BUFFERS, PARAMETERS, hook_tables, slots_of, unsaved_buffers
 from ..core.interrupts import Interrupts
 from ..link.pickling import pack, unpack
 from .intercept import dotted, own_tensors

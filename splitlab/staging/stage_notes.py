@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from ..core.boundary import overlapping
-from ..core.internals.calls import become
+from ..core.internals.storages import become
 from ..core.internals.tensors import version_of
 from ..core.nest import operands_in, tensors_in
 from .encoding import TENSOR, decode, encode, from_json, identity, to_json

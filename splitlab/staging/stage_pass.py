@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from ..core.devices import device_of
 from ..core.errors import SplitlabError
-from ..core.internals.calls import leave
-from ..core.internals.modes import eager_only
+from ..core.internals.compiling import eager_only
+from ..core.internals.modes import leave
 from ..core.internals.tensors import version_of
 from ..core.nest import tensors_in
 from ..core.streams import differing, python_streams, read_streams, write_streams

@@ -19,8 +19,8 @@ from typing import Any, NamedTuple, NoReturn, Self
 
 from torch import nn
 
-from ..core.internals.calls import hook_tables
-from ..core.internals.observing import never_compiled
+from ..core.internals.compiling import never_compiled
+from ..core.internals.modules import hook_tables
 from ..core.lines import Author, Authors
 from ..core.nest import ATOMS
 from .reach import DictSubset, contents_of, library_of, table_of, within_reach, write_contents

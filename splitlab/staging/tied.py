@@ -8,8 +8,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from ..core.errors import SplitlabError
-from ..core.internals.modules import gradient_hooks
-from ..core.internals.tensors import version_of
+from ..core.internals.tensors import gradient_hooks, version_of
 from ..core.text import listing
 from .messages import gathered
 

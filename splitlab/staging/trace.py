@@ -15,10 +15,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..core.internals.anatomy import memory_of
-from ..core.internals.calls import has_backward_hooks, is_transform
-from ..core.internals.modes import eager_only
-from ..core.internals.tensors import version_of
+from ..core.internals.compiling import eager_only, is_transform
+from ..core.internals.modules import has_backward_hooks
+from ..core.internals.tensors import memory_of, version_of
 from ..core.nest import tensors_in
 from ..core.streams import python_streams
 from .encoding import encode, fingerprint, held_tensors, identity

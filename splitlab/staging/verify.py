@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from ..core.errors import SplitlabError
-from ..core.internals.calls import has_backward_hooks, has_hooks, hook_tables
+from ..core.internals.modules import has_backward_hooks, has_hooks, hook_tables
 from ..core.nest import map_operands, map_tensors, operands_in, tensors_in
 from ..core.rounding import nearly_equal
 from ..core.streams import Streams, read_streams

@@ -3,43 +3,18 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils.hooks import RemovableHandle
 
 from ..unwatched import is_unwatched
 from .freeing import touched
-from .names import C
-from .replay import running_pass
-from .tensors import version_of
+from .storages import version_counter_of
+from .tensors import is_batched, version_of
 
 
 class ArrivedGrad(NamedTuple):
     grad: Tensor | None  # None if it is batched, since that can't be read or kept.
     via_base: bool
-
-
-def in_backward() -> bool:
-    """Whether a backward pass is running on this thread, as it is while a checkpoint recomputes."""
-    return running_pass() != -1
-
-
-def in_evaluation() -> bool:
-    """Whether gradients are off by ``no_grad`` or the like, and not for a Function's forward, as a checkpoint's is."""
-    return not torch.is_grad_enabled() and (C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
-
-
-def is_batched(grad: Tensor) -> bool:
-    """Whether it stands for many gradients at once, as under ``vmap`` or ``jacobian(vectorize=True)``."""
-    functorch = C._functorch
-    while functorch.is_gradtrackingtensor(grad):
-        grad = functorch.get_unwrapped(grad)
-    return functorch.is_batchedtensor(grad) or functorch.is_legacy_batchedtensor(grad)
-
-
-def has_values(tensor: Tensor) -> bool:
-    return not (tensor.is_meta or isinstance(tensor, FakeTensor))
 
 
 def on_gradient(tensor: Tensor, hear: Callable[[ArrivedGrad], None]) -> list[RemovableHandle]:
@@ -65,8 +40,7 @@ def on_gradient(tensor: Tensor, hear: Callable[[ArrivedGrad], None]) -> list[Rem
     if base is None or base.grad_fn is None or base.dtype != tensor.dtype or tensor.is_nested:
         return [hook(tensor, lambda: True, lambda grad: grad)]
 
-    counter, version = tensor.detach(), version_of(tensor)
-    counter.data = counter.new_empty(0)  # It still counts the view's changes, and holds none of its memory.
+    counter, version = version_counter_of(tensor), version_of(tensor)
     whole = base.shape, base.stride()
     part = tensor.shape, tensor.stride(), tensor.storage_offset() - base.storage_offset()
 

@@ -1,13 +1,17 @@
-"""Stepping into a backward pass that somebody else has started."""
+"""What autograd is doing on this thread right now."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
-from torch import nn
-from torch.utils._python_dispatch import TorchDispatchMode
 
-F = TypeVar("F", bound=Callable[..., Any])
+from .names import C
+
+# A number for the backward pass that this thread is working on.
+running_pass: Callable[[], int] = C._current_graph_task_id
+# The node that it is working on, during that node's hooks too.
+running_node: Callable[[], Any] = C._current_autograd_node
+backward_retains_graph: Callable[[], bool] = C._autograd._get_current_graph_task_keep_graph
 
 
 def after_this_pass(callback: Callable[[], None]) -> None:
@@ -15,47 +19,33 @@ def after_this_pass(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
-def compiler_disabled(function: F) -> F:
-    """``torch.compiler.disable``, without importing the compiler until the first call."""
-    return torch._disable_dynamo(function)  # type: ignore[return-value]
+def in_backward() -> bool:
+    """Whether a backward pass is running on this thread, as it is while a checkpoint recomputes."""
+    return running_pass() != -1
 
 
-def is_replica(module: nn.Module) -> bool:
-    """Whether ``module`` is one of the copies that ``nn.DataParallel`` makes for a call, and then throws away."""
-    return getattr(module, "_is_replica", False)
+def in_evaluation() -> bool:
+    """Whether gradients are off by ``no_grad`` or the like, and not for a Function's forward, as a checkpoint's is."""
+    return not torch.is_grad_enabled() and not in_function_forward()
 
 
-def is_sharded(parameter: torch.Tensor) -> bool:
-    """Whether FSDP, tensor parallelism or DeepSpeed's ZeRO 3 has spread ``parameter`` over the ranks."""
-    return any(hasattr(parameter, mark) for mark in ("device_mesh", "_fsdp_flattened", "_is_flat_param", "ds_id"))
+def in_function_forward() -> bool:
+    """``Function.apply`` switches off forward-mode gradients too, which ``no_grad`` doesn't."""
+    return not C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
 
 
-def allow_missing_extra_state(module: nn.Module) -> None:
-    """A state without ``module``'s entry then loads strictly too, and ``set_extra_state`` is given None."""
-    module.register_load_state_dict_pre_hook(_fill_in_extra_state)
+def in_transform() -> bool:
+    """Under ``torch.func`` or ``jit.trace``, tensors are stand-ins and an extra operation would be recorded."""
+    return C._are_functorch_transforms_active() or C._is_tracing()
 
 
-def _fill_in_extra_state(_module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
-    state.setdefault(prefix + "_extra_state", None)
+def autocast_depth() -> int:
+    """How many autocast blocks are open. Casts of weights are cached until the outermost one ends."""
+    torch.autocast_increment_nesting()
+    return torch.autocast_decrement_nesting()
 
 
-class OperatorMode(TorchDispatchMode):
-    """Inside this block ``handle(operator, args, kwargs)`` stands in for each ATen call, in backward too."""
-
-    def __init__(self, handle: Callable[..., Any]) -> None:
-        super().__init__()
-        self.handle = handle
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return self.handle(func, args, kwargs or {})
-
-
-def named_arguments(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-    """The arguments of an ATen call, all by name."""
-    return {argument.name: value for argument, value in zip(operator._schema.arguments, args, strict=False)} | kwargs
-
-
-def written_arguments(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
-    """Those arguments of an ATen call that it changes in place."""
-    given = named_arguments(operator, args, kwargs)
-    return [given.get(arg.name) for arg in operator._schema.arguments if arg.alias_info and arg.alias_info.is_write]
+def under_a_transform() -> bool:
+    """Whether ``torch.func`` or forward-mode differentiation is at work."""
+    forward_mode = torch.autograd.forward_ad._current_level >= 0
+    return C._are_functorch_transforms_active() or forward_mode

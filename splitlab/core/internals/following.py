@@ -9,12 +9,10 @@ import torch
 from torch import nn
 
 from ..lines import Line, applying_frames, author_of_block, running_line
-from .anatomy import next_sequence_nr
+from .compiling import never_compiled
 from .modes import UnseenMode, keep_fused_kernels
-from .observing import never_compiled
+from .nodes import next_sequence_nr
 
-COMPILED_CHILD = "_orig_mod"
-"""``torch.compile`` wraps a module in one whose only child has this name."""
 _MODULE_CALL = nn.Module.__call__.__code__
 
 

@@ -1,8 +1,7 @@
-"""Function modes that leave the results of the calls that they see as they would be without them."""
+"""Function modes, which see each torch call, and dispatch modes, which see each ATen call below it."""
 
-import contextlib
 import os
-import sys
+from collections.abc import Callable
 from pathlib import Path
 from types import FrameType
 from typing import Any
@@ -10,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 
 from .names import C
 
@@ -17,6 +17,9 @@ _SPLITLAB = f"{Path(__file__).parents[2]}{os.sep}"
 _ATTENTION = nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder
 _FUSED = {id(kind.forward.__code__) for kind in _ATTENTION}  # Hashing a code object itself reads all of it.
 _has_torch_function: Any = torch.overrides.has_torch_function
+# The names under which a mode sees these calls.
+SET_GRAD_ENABLED = "_set_grad_enabled"
+PROFILER_OPS = ("_record_function_enter_new", "_record_function_exit._RecordFunction")
 
 
 class UnseenMode(TorchFunctionMode):
@@ -48,19 +51,6 @@ def _has_other_torch_function(tensors: Any) -> bool:
             C._push_on_torch_function_stack(mode)
 
 
-def eager_only() -> contextlib.AbstractContextManager[Any]:
-    """In this block, compiled code runs as it was written."""
-    if "torch._dynamo" not in sys.modules or C._dynamo.eval_frame.get_eval_frame_callback() not in (None, False):
-        return contextlib.nullcontext()
-    return torch.compiler.set_stance("force_eager")
-
-
-def forget_compiled_code() -> None:
-    """What has been compiled is compiled again at its next call."""
-    if compiler := sys.modules.get("torch._dynamo"):
-        compiler.reset_code_caches()
-
-
 def function_mode_count() -> int:
     return C._len_torch_function_stack()
 
@@ -70,3 +60,42 @@ def pop_function_modes(count: int) -> None:
     while function_mode_count() > count:
         C._pop_torch_function_stack()
     keep_fused_kernels(None)
+
+
+def leave(mode: TorchFunctionMode) -> bool:
+    """Step out of ``mode``, unless another one was entered after it. ``mode.__enter__()`` steps back in."""
+    if on_top := torch.overrides._get_current_function_mode() is mode:
+        torch.overrides._pop_mode()
+    return on_top
+
+
+def remove_mode(mode: TorchFunctionMode) -> None:
+    """Take ``mode`` off this thread's stack, wherever it is."""
+    stack = [C._pop_torch_function_stack() for _ in range(function_mode_count())]
+    for other in reversed(stack):
+        if other is not mode:
+            C._push_on_torch_function_stack(other)
+
+
+def dispatch_is_watched() -> bool:
+    """A selective checkpoint counts operations, so an extra one in forward would derail its recomputation."""
+    return C._len_torch_dispatch_stack() > 0
+
+
+class OperatorMode(TorchDispatchMode):
+    """Inside this block ``handle(operator, args, kwargs)`` stands in for each ATen call, in backward too."""
+
+    def __init__(self, handle: Callable[..., Any]) -> None:
+        super().__init__()
+        self.handle = handle
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self.handle(func, args, kwargs or {})
+
+
+class EagerDispatchMode(TorchDispatchMode):
+    """For a block in which nothing is compiled. It spares each operator a wrapper, and the import of the compiler."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False

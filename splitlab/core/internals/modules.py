@@ -1,18 +1,21 @@
-"""The private fields of modules, of their parameters, and of gradient scalers."""
+"""A module's own tables, its pickled state, and the kinds of layer that torch has no public class for."""
 
 import sys
 from collections.abc import Callable
 from typing import Any, Self
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.nn.utils import parametrize
 
-_NO_HOOK: Any = "not a hook"
 _FRESH = vars(nn.Module())
 HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
-BOOKKEEPING = frozenset(_FRESH)
-"""The attributes that every module has."""
+OWN_CALL = "_compiled_call_impl"
+"""A module with this attribute calls it in place of its hooks and ``forward``. ``module.compile()`` sets it."""
+BOOKKEEPING = _FRESH.keys() - {"training"} | {OWN_CALL}
+"""The attributes that are torch's, and not the model's."""
+PARAMETERS, BUFFERS = "_parameters", "_buffers"
+# The functions that copy or load a parameter.
+PARAMETER_COPIERS = ("__deepcopy__", "_rebuild_parameter")
 
 
 def lean_state(module: nn.Module) -> dict[str, Any] | None:
@@ -46,32 +49,8 @@ def count_own_tensors(module: nn.Module) -> int:
     return len(module._parameters) + len(module._buffers)
 
 
-def parameter_tables(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The tables through which ``module`` holds parameters: its own, and its children."""
-    return module._parameters, module._modules
-
-
-def gradient_hooks(tensor: Tensor) -> tuple[list[Any], list[Any]] | None:
-    """Those of ``register_hook`` and of ``register_post_accumulate_grad_hook``, or None if there are none."""
-    tables: Any = tensor._backward_hooks, tensor._post_accumulate_grad_hooks
-    return (list((tables[0] or {}).values()), list((tables[1] or {}).values())) if any(tables) else None
-
-
-def own_call(module: nn.Module) -> tuple[Any, Callable[..., Any]]:
-    """What stands in for the module's ``__call__``, as ``module.compile()`` does, or None; and what a call runs now."""
-    return module._compiled_call_impl, module._compiled_call_impl or module._call_impl
-
-
-def set_own_call(module: nn.Module, call: Any, *, also_when_compiled: bool = False) -> None:
-    """``torch.compile`` goes straight to ``forward`` unless a table of hooks has an entry, so it can be given one."""
-    if call is None:
-        vars(module).pop("_compiled_call_impl", None)
-    else:
-        vars(module)["_compiled_call_impl"] = call
-    if also_when_compiled:
-        module._forward_hooks_with_kwargs[_NO_HOOK] = True
-    else:
-        module._forward_hooks_with_kwargs.pop(_NO_HOOK, None)
+def parameter_table(module: nn.Module) -> dict[str, Any]:
+    return module._parameters
 
 
 class ModuleProxy(nn.Module):
@@ -103,11 +82,64 @@ class ModuleProxy(nn.Module):
         self.__original[0]._load_from_state_dict(*args, **kwargs)
 
 
-def was_unscaled(scaler: torch.amp.GradScaler, optimizer: torch.optim.Optimizer) -> bool:
-    state = scaler._per_optimizer_states.get(id(optimizer))
-    return state is not None and state["stage"].name == "UNSCALED"
+def slots_of(module: nn.Module) -> dict[str, Any]:
+    """The children by name. Unlike ``named_children``, it lists a module under each name that it has."""
+    return module._modules
 
 
-def forget_unscaling(scaler: torch.amp.GradScaler, optimizer: torch.optim.Optimizer) -> None:
-    if was_unscaled(scaler, optimizer):
-        del scaler._per_optimizer_states[id(optimizer)]
+def hook_tables(module: nn.Module) -> list[dict[int, Any]]:
+    return [getattr(module, table) for table in HOOKS]
+
+
+def has_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_pre_hooks or module._forward_hooks) or has_backward_hooks(module)
+
+
+def has_backward_hooks(module: nn.Module) -> bool:
+    return bool(module._backward_hooks or module._backward_pre_hooks)
+
+
+def global_hooks() -> list[Callable[..., Any]]:
+    return [hook for table in HOOKS for hook in getattr(nn.modules.module, f"_global{table}").values()]
+
+
+def unsaved_buffers(module: nn.Module) -> set[str]:
+    return module._non_persistent_buffers_set
+
+
+def is_initialized(module: nn.Module) -> bool:
+    """Whether ``nn.Module.__init__`` has run on it."""
+    return "_modules" in vars(module)
+
+
+def members_of(module: nn.Module) -> dict[str, Any]:
+    """Everything that is read as ``module.name``, registered or not."""
+    registered = [*module._modules.items(), *module._parameters.items(), *module._buffers.items()]
+    return dict(registered) | {name: value for name, value in vars(module).items() if name not in _FRESH}
+
+
+def has_modes(module: nn.Module) -> bool:
+    """Whether this layer itself computes something else in eval mode."""
+    if isinstance(module, nn.modules.batchnorm._BatchNorm):
+        return module.track_running_stats
+    if isinstance(module, nn.modules.dropout._DropoutNd):
+        return module.p > 0
+    return isinstance(module, nn.RNNBase | nn.MultiheadAttention) and module.dropout > 0
+
+
+def uses_batch_statistics(module: nn.Module) -> bool:
+    return isinstance(module, nn.modules.batchnorm._BatchNorm) and (module.training or module.running_mean is None)
+
+
+def is_replica(module: nn.Module) -> bool:
+    """Whether ``module`` is one of the copies that ``nn.DataParallel`` makes for a call, and then throws away."""
+    return getattr(module, "_is_replica", False)
+
+
+def allow_missing_extra_state(module: nn.Module) -> None:
+    """A state without ``module``'s entry then loads strictly too, and ``set_extra_state`` is given None."""
+    module.register_load_state_dict_pre_hook(_fill_in_extra_state)
+
+
+def _fill_in_extra_state(_module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    state.setdefault(prefix + "_extra_state", None)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
-from .replay import running_node
+from .engine import running_node
 
 
 def has_company(handle: RemovableHandle) -> bool:

@@ -1,11 +1,10 @@
-"""What an ATen operator does to its arguments, and the process-wide settings that its kernels read."""
+"""What an ATen operator does to its arguments."""
 
 import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 from torch.utils._pytree import tree_map_only as tree_map_only
 
 from .names import C
@@ -90,65 +89,12 @@ def _fake_mode() -> Any:
     return mode
 
 
-def _precision(backend: str, operation: str) -> tuple[Callable[[], Any], Callable[[Any], None]]:
-    ways = C._get_fp32_precision_getter, C._set_fp32_precision_setter
-    return functools.partial(ways[0], backend, operation), functools.partial(ways[1], backend, operation)
+def named_arguments(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """The arguments of an ATen call, all by name."""
+    return {argument.name: value for argument, value in zip(operator._schema.arguments, args, strict=False)} | kwargs
 
 
-_SETTINGS: list[tuple[Callable[[], Any], Callable[[Any], Any]]] = [
-    (torch.get_default_dtype, torch.set_default_dtype),
-    (C._get_deterministic_algorithms, C._set_deterministic_algorithms),
-    (C._get_mkldnn_enabled, C._set_mkldnn_enabled),
-    (C._get_cudnn_enabled, C._set_cudnn_enabled),
-    (C._get_cudnn_benchmark, C._set_cudnn_benchmark),
-    (C._get_cudnn_deterministic, C._set_cudnn_deterministic),
-    *(_precision(backend, operation) for backend in ("cuda", "mkldnn") for operation in ("matmul", "conv")),
-]
-_default_dtype, _deterministic = _SETTINGS[0][0], _SETTINGS[1][0]
-
-
-def common_settings() -> tuple[Any, ...]:
-    """The first few of `all_settings`, which any kernel may read."""
-    return _default_dtype(), _deterministic()
-
-
-def all_settings() -> tuple[Any, ...]:
-    """Also the backends' flags, which matrix products and convolutions read."""
-    return tuple([read() for read, _ in _SETTINGS])
-
-
-def apply_settings(settings: tuple[Any, ...]) -> None:
-    for (read, write), value in zip(_SETTINGS, settings, strict=False):
-        if read() != value:
-            write(value)
-
-
-backward_retains_graph: Callable[[], bool] = C._autograd._get_current_graph_task_keep_graph
-
-
-def in_backward() -> bool:
-    return C._current_graph_task_id() != -1
-
-
-def running_node() -> Any:
-    """The autograd node whose backward is running, if any."""
-    return C._current_autograd_node()
-
-
-def under_a_transform() -> bool:
-    """Whether ``torch.func`` or forward-mode differentiation is at work."""
-    forward_mode = torch.autograd.forward_ad._current_level >= 0
-    return C._are_functorch_transforms_active() or forward_mode
-
-
-class EagerDispatchMode(TorchDispatchMode):
-    """For a block in which nothing is compiled. It spares each operator a wrapper, and the import of the compiler."""
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False
-
-
-def run_last(node: Any, turn: int) -> None:
-    """Autograd runs the youngest node that is ready. Make ``node`` look older than all but those of a lower turn."""
-    node._set_sequence_nr(turn)
+def written_arguments(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+    """Those arguments of an ATen call that it changes in place."""
+    given = named_arguments(operator, args, kwargs)
+    return [given.get(arg.name) for arg in operator._schema.arguments if arg.alias_info and arg.alias_info.is_write]

@@ -11,8 +11,7 @@ from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import Node
 from torch.utils.checkpoint import CheckpointFunction
 
-from .compiling import overwrites
-from .names import C
+from .compiling import is_compiled, overwrites
 from .saved import checkpoint_inputs, hides_slots, is_packed, saved_slots
 
 Grads = Sequence[Tensor | None]
@@ -73,17 +72,6 @@ def _in_a_pass(start: Callable[..., Any], call: Callable[[], Any], retain: bool 
     root.register_hook(lambda _: results.append(call()))
     start(root, root, retain_graph=retain)
     return results[0]
-
-
-def outputs_like(node: Any) -> list[Tensor]:
-    """A meta tensor with the shape and type of each of ``node``'s outputs."""
-    return [torch.empty(like.shape, dtype=like.dtype, device="meta") for like in node._input_metadata]
-
-
-def expected_by(node: Any, number: int) -> tuple[tuple[int, ...], torch.dtype]:
-    """The shape and type of ``node``'s output."""
-    like = node._input_metadata[number]
-    return tuple(like.shape), like.dtype
 
 
 def fit(grad: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
@@ -160,13 +148,3 @@ class Recomputation:
 def is_users_function(node: Any) -> bool:
     """Whether ``node``'s backward is Python that could do anything: an ``autograd.Function`` or a custom op."""
     return node.name() not in _MARKERS and isinstance(node, BackwardCFunction) and not is_compiled(node)
-
-
-def is_compiled(node: Any) -> bool:
-    return hasattr(getattr(node, "_forward_cls", None), "compiled_bw")
-
-
-# A number for the backward pass that this thread is working on.
-running_pass: Callable[[], int] = C._current_graph_task_id
-# The node that it is working on, during that node's hooks too.
-running_node: Callable[[], Any] = C._current_autograd_node

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import Node
 
-from .settings import is_readable
+from .nodes import function_of, is_readable
 from .tensors import version_of
 
 _RAW = "_raw_saved_"
@@ -73,7 +73,7 @@ def overwritten_slots(node: Any, slots: list[Slot]) -> set[str]:
     """
     changed = [slot for slot in slots if slot.state == "live" and version_of(slot.data) > 0]
     # Unpacking a Function's tensors must neither run a hook nor use them up.
-    used_up = getattr(getattr(node, "_forward_cls", None), "clear_saved_tensors_on_access", False)
+    used_up = getattr(function_of(node), "clear_saved_tensors_on_access", False)
     if not changed or used_up or any(slot.state == "packed" for slot in slots):
         return {slot.name for slot in changed if overwritten(node, slot)}
     fails = functools.cache(lambda name: _unpacking_fails(node, name))

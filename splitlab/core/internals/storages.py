@@ -57,16 +57,6 @@ def view_count(storage: UntypedStorage) -> int:
     return C._storage_Use_Count(storage._cdata) - 1
 
 
-def is_zero_tensor(tensor: Tensor) -> bool:
-    """Forward mode stands in for zeros with tensors that have no memory."""
-    return tensor._is_zerotensor()
-
-
-def is_batched(tensor: Tensor) -> bool:
-    """Whether it is one of the gradients of ``is_grads_batched=True``, which have no storage."""
-    return C._functorch.is_legacy_batchedtensor(tensor)
-
-
 def can_swap(tensor: Tensor) -> bool:
     """Not while C++ holds a weak reference to it, as a tracer does."""
     torch.clear_autocast_cache()  # That is one such holder.
@@ -86,11 +76,6 @@ def swap(tensor: Tensor, other: Tensor) -> None:
         if (hooks := getattr(tensor, table)) is not None:
             setattr(tensor, table, hooks)
             setattr(other, table, type(hooks)())
-
-
-def hook_table(tensor: Tensor) -> dict[int, Callable[..., Any]]:
-    """The hooks that ``register_hook`` has added."""
-    return tensor._backward_hooks or {}  # type: ignore[return-value]
 
 
 def version_counter_of(tensor: Tensor) -> Tensor:
@@ -118,3 +103,9 @@ def before_data_is_assigned(callback: Callable[[Tensor, Tensor], None]) -> objec
 def copy_on_write(tensor: Tensor) -> Tensor:
     """A clone that shares the memory of ``tensor`` until one of them is changed."""
     return _torch._lazy_clone(tensor)
+
+
+def become(stand_in: Tensor, real: Tensor) -> None:
+    """Turn ``stand_in`` into ``real``, history included, for everybody who holds it. ``real`` is used up."""
+    C._swap_tensor_impl(stand_in, real)
+    stand_in.__class__, stand_in.__dict__ = type(real), vars(real)

@@ -10,7 +10,8 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge
 from torch.overrides import TorchFunctionMode
 
-from ...core.internals.observing import remove, sizes_of
+from ...core.internals.modes import remove_mode
+from ...core.internals.norms import sizes_of
 from ...core.internals.tensors import version_of
 from ...core.lines import Author
 from ..events import Backward, NonFinite, Term
@@ -126,7 +127,7 @@ class Backwards:
             if node.custom and event.count <= 3:
                 watch_custom(running, grad_fn, node)
             elif node.kind == "CheckpointFunction":  # It runs a forward and a backward of its own.
-                running.around(grad_fn, self._watch_inside, lambda *_: remove(self.mode))
+                running.around(grad_fn, self._watch_inside, lambda *_: remove_mode(self.mode))
             elif event.count == 1 and (node.kind == "CompiledFunction" or "DifferentiableGraph" in grad_fn.name()):
                 self.state.blind(node.site or event.site)
 

@@ -6,7 +6,9 @@ from typing import Any
 
 from torch.overrides import TorchFunctionMode
 
-from ...core.internals.observing import function_of, readable, remove
+from ...core.internals.modes import remove_mode
+from ...core.internals.nodes import function_of
+from ...core.internals.norms import readable
 from ..records import RecordedNode
 from .hooks import Grads, RunningBackward
 from .identity import IdTable
@@ -26,7 +28,7 @@ def watch_custom(running: RunningBackward, grad_fn: Any, node: RecordedNode) -> 
         tracer.__enter__()
 
     def after(results: Grads, incoming: Grads) -> None:
-        remove(tracer)
+        remove_mode(tracer)
         grads = [grad for grad in operands(results) if readable(grad) and not grad.is_sparse and grad.any()]
         # A result that no torch call made may come from a kernel, which can't be followed.
         ignoring = [grad for grad in grads if tracer.depends.get(grad) in ((False, None) if unmentioned else (False,))]

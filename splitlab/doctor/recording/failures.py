@@ -6,9 +6,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ...core.internals.anatomy import memory_of, sequence_nr
+from ...core.internals.nodes import sequence_nr
 from ...core.internals.saved import hides_slots, overwritten, saved_slots
-from ...core.internals.tensors import version_of
+from ...core.internals.tensors import memory_of, version_of
 from ...core.stack import locals_of
 from ..events import Backward, Overwrite, Raised, Variable
 from ..records import RecordedNode, Site

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...core.internals.observing import norms, numbers, readable
+from ...core.internals.norms import norms, numbers, readable
 from ..events import Backward, Flows, NonFinite
 from ..records import RecordedNode
 from .lineage import WalkedGraph

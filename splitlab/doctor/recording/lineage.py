@@ -9,8 +9,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from ...core.internals.anatomy import next_sequence_nr, sequence_nr
-from ...core.internals.observing import LeafNode, attach, function_of
+from ...core.internals.nodes import LeafNode, attach, function_of, next_sequence_nr, sequence_nr
 from ...core.walk import walk
 from ..records import UNCUT, Cuts, GraphCut, How, Leaf, RecordedNode, Site, TrainingStep, merged
 from .identity import IdTable

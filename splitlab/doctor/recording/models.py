@@ -7,7 +7,8 @@ from types import FrameType, FunctionType
 import torch
 from torch import Tensor, nn, optim
 
-from ...core.internals.observing import is_initialized, members_of, readable
+from ...core.internals.modules import is_initialized, members_of
+from ...core.internals.norms import readable
 from ..events import Flag
 from ..records import Leaf, Unregistered, mask_of
 from .state import State

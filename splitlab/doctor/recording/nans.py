@@ -5,7 +5,8 @@ import math
 import torch
 from torch import Tensor
 
-from ...core.internals.observing import dispatch_is_watched, magnitudes, norms, numbers, readable
+from ...core.internals.modes import dispatch_is_watched
+from ...core.internals.norms import magnitudes, norms, numbers, readable
 from ...core.internals.saved import saved_slots
 from ..events import NonFinite
 from ..records import names

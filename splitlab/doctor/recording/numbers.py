@@ -6,7 +6,7 @@ from collections import Counter
 import numpy as np
 from torch import Tensor
 
-from ...core.internals.observing import readable
+from ...core.internals.norms import readable
 from ..records import GraphCut, merged, names
 from .dataflow import uses_of
 from .operations import Op, Operations

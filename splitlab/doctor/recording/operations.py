@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ...core.internals.anatomy import base_of, memory_of
-from ...core.internals.observing import MODULE_CALL, attach, in_function_forward
-from ...core.internals.tensors import version_of
+from ...core.internals.calls import MODULE_CALL
+from ...core.internals.engine import in_function_forward
+from ...core.internals.nodes import attach
+from ...core.internals.tensors import base_of, memory_of, version_of
 from ...core.lines import Author, is_applied
 from ...core.nest import ATOMS
 from ...core.stack import frames

@@ -15,14 +15,10 @@ from torch import Tensor, nn
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from ...core.internals.modes import keep_fused_kernels
-from ...core.internals.observing import (
-    PARAMETER_COPIERS,
-    autocast_depth,
-    mode_clearer,
-    never_compiled,
-    remove,
-)
+from ...core.internals.compiling import mode_clearer, never_compiled
+from ...core.internals.engine import autocast_depth
+from ...core.internals.modes import keep_fused_kernels, remove_mode
+from ...core.internals.modules import PARAMETER_COPIERS
 from ...core.stack import frames, locals_of
 from ..events import Scheduled
 from .recorder import Recorder
@@ -67,7 +63,7 @@ class Patches(ExitStack):
         self._around(torch.profiler.record_function, "__exit__", steps.block_left, even_paused=True)
         self.callback(steps.forget)
         recorder.__enter__()
-        self.callback(remove, recorder)
+        self.callback(remove_mode, recorder)
         self.callback(keep_fused_kernels, None)
         self.callback(setattr, state, "thread", None)
 

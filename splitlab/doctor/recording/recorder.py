@@ -7,8 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...core.internals.modes import UnseenMode, keep_fused_kernels
-from ...core.internals.observing import PROFILER_OPS, SET_GRAD_ENABLED, UNSCALE, in_transform, lift, never_compiled
+from ...core.internals.compiling import never_compiled
+from ...core.internals.engine import in_transform
+from ...core.internals.modes import PROFILER_OPS, SET_GRAD_ENABLED, UnseenMode, keep_fused_kernels, leave
+from ...core.internals.scalers import UNSCALE
 from ..events import End
 from ..records import mask_of
 from .backward import Backwards
@@ -75,7 +77,7 @@ class Recorder(UnseenMode):
 
         Off the stack of modes the recorder costs nothing. Under another mode it has to stay there, and look away.
         """
-        self._lifted, self.paused = lift(self) or self._lifted, True
+        self._lifted, self.paused = leave(self) or self._lifted, True
 
     def resume(self) -> None:
         if self._lifted:

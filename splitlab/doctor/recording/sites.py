@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ...core.cells import file_of
-from ...core.internals.observing import decorated_by
+from ...core.internals.calls import decorated_by
 from ...core.lines import Author, Authors
 from ...core.stack import frames, locals_of
 from ..records import Site

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...core.internals.observing import in_transform, never_compiled
+from ...core.internals.compiling import never_compiled
+from ...core.internals.engine import in_transform
 from ...core.internals.storages import no_torch_function
 from ...core.internals.tensors import version_of
 from ..events import GradAccess, History, Sighting, Update

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...core.internals.observing import break_graph, never_compiled, numbers, readable, sizes_of
+from ...core.internals.compiling import break_graph, never_compiled
+from ...core.internals.norms import numbers, readable, sizes_of
 from ...core.stack import frames
 from ..events import Change, Stepped, Update
 from ..records import Leaf, Optimizer, Site, mask_of

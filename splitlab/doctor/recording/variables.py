@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import Tensor, nn, optim
 
-from ...core.internals.observing import is_initialized, members_of
+from ...core.internals.modules import is_initialized, members_of
 from ...core.nest import ATOMS
 from ...core.stack import locals_of
 from ..records import Author

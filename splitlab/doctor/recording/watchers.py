@@ -3,8 +3,9 @@
 import torch
 from torch import Tensor, nn
 
-from ...core.internals.anatomy import memory_of, shape_of
-from ...core.internals.observing import has_modes
+from ...core.internals.modules import has_modes
+from ...core.internals.nodes import shape_of
+from ...core.internals.tensors import memory_of
 from ...core.lines import Author
 from ...core.stack import frames, locals_of
 from ..records import Operand, names, union

@@ -6,7 +6,8 @@ from typing import Any
 
 from torch import Tensor, nn, optim
 
-from ...core.internals.observing import compiles, has_modes
+from ...core.internals.compiling import compiles
+from ...core.internals.modules import has_modes
 from ...core.internals.tensors import version_of
 from ...core.lines import Author
 from ...core.stack import frames, locals_of
