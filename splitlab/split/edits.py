@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from ..core.errors import SplitlabError
-from ..core.internals.engine import backward_retains_graph, running_pass
+from ..core.internals.engine import backward_retains_graph
 from ..core.internals.storages import no_torch_function, storage_of
 from ..core.internals.tensors import base_of, version_of
 from ..remote.crossing import copy_to, place_of
@@ -39,7 +39,6 @@ class Mirror:
         self.opposite: Mirror | None = None
         """One from ``copy`` to ``original``, which mustn't take this one's writes for the user's."""
         self._after_assignment: Mirror | None = None
-        self._updated_in: int | None = None
         self._is_saved_again = False
 
     def changed_in_place(self) -> bool:
@@ -74,11 +73,9 @@ class Mirror:
             self.drop_graphs()
             self._after_assignment = later
 
-    def update_once_in_backward(self) -> None:
-        if self._updated_in != running_pass():
-            self._updated_in = running_pass()
-            self.update()
-            self._is_saved_again |= torch.is_grad_enabled()
+    def update_in_backward(self) -> None:
+        self.update()
+        self._is_saved_again |= torch.is_grad_enabled()
 
     def drop_graphs(self) -> None:
         """From now on, follow the memory and not the tensors. A node whose hook led back to it would never be freed."""
@@ -111,9 +108,21 @@ def update_before_backward(results: Iterable[Tensor], mirrors: list[Mirror]) -> 
 
 def _update_all(mirrors: list[Mirror], _grads: Any) -> None:
     for mirror in mirrors:
-        mirror.update_once_in_backward()
+        mirror.update_in_backward()
     if not backward_retains_graph():
         mirrors.clear()  # They are freed with what the node has saved.
+
+
+class Witness:
+    """Tells whether a tensor's values have been edited or replaced since now. It keeps only their memory alive."""
+
+    def __init__(self, values: Tensor, tensor: "weakref.ref[Tensor]") -> None:
+        self._values, self._tensor, self._fingerprint = values, tensor, fingerprint(values)
+
+    def saw_an_edit(self) -> bool:
+        if (tensor := self._tensor()) is not None and storage_of(tensor) is not storage_of(self._values):
+            return True
+        return fingerprint(self._values) != self._fingerprint
 
 
 class KeptAlike:

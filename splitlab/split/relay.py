@@ -118,8 +118,7 @@ class Relay(Trainer):
         repeat = RepeatOperators(first, saved.copies) if self.send == "inputs" else contextlib.nullcontext()
         with saved.catching(), interrupt_safe(repeat):
             loss = run_routed(route, 0, lambda: evaluate(self.loss, self.model(*args, **kwargs), y))
-            while route.mirrors:
-                route.mirrors.popitem()[1].update()
+            saved.crossed = route.update_copies()
         step.end_spans()
         saved.send()
 

@@ -105,6 +105,13 @@ class Route(UnseenMode):
         for pair in self._handed_over:
             pair.follow_into_backward(distinct_tensors(output))
 
+    def update_copies(self) -> list[tuple[Tensor, Tensor]]:
+        """Give the copies their originals' edits, and stop following them. Returns each original with its copy."""
+        pairs = [(mirror.original, mirror.copy) for mirror in self.mirrors.values() if mirror.copy is not None]
+        while self.mirrors:
+            self.mirrors.popitem()[1].update()
+        return pairs
+
     def __torch_function__(self, function: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         keep_fused_kernels(sys._getframe(1))

@@ -9,17 +9,20 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
+from ..core.errors import SplitlabError
 from ..core.internals.engine import running_node
 from ..core.internals.nodes import next_sequence_nr, sequence_nr
-from ..core.internals.storages import no_torch_function, version_counter_of
+from ..core.internals.storages import no_torch_function, storage_of, version_counter_of
 from ..core.internals.tensors import version_of
 from ..core.interrupts import interrupt_safe
 from ..core.walk import walk
 from ..remote.crossing import CPU, Place, copy_all, fetch_gradient, fetch_its_gradient, place_of
+from ..remote.layout import layout_of, offset_of
 from ..remote.moving import Mover
-from ..remote.tensor import handle_of
+from ..remote.tensor import handle_of, view_on
 from ..remote.transfer import can_travel
 from .copies import Copies
+from .edits import Witness
 from .placement import Placement
 from .routing import Route
 
@@ -34,6 +37,8 @@ class SavedTensors:
         self.copies = Copies(place, watch_versions=not repeated)
         self.weights: list[tuple[Tensor, int, Tensor]] = []
         """Each weight, its version when it was copied for forward, and that copy."""
+        self.crossed: list[tuple[Tensor, Tensor]] = []
+        """Each tensor that forward has used on the first device through a copy, with that copy."""
         self._slots: list[weakref.ref[PackedTensor]] = []
 
     @contextlib.contextmanager
@@ -62,6 +67,11 @@ class SavedTensors:
                 f"a tensor of shape {tuple(slot.tensor.shape)} that {saver} saved is at version "
                 f"{version_of(slot.version_source)}; expected version {slot.version} instead."
             )
+        if slot.witness and slot.witness.saw_an_edit():
+            raise SplitlabError(
+                f"a tensor of shape {tuple(slot.tensor.shape)} that forward saved was edited through .data or NumPy "
+                "during backward, after its copy had been sent. Edit a clone, or edit it in forward."
+            )
         return slot.tensor
 
     def send(self) -> None:
@@ -74,16 +84,31 @@ class SavedTensors:
         later = {slot for slot in slots if _is_a_list_of_integers(slot.tensor) and not self.copies.has(slot.tensor)}
         self.copies.bytes += sum(slot.tensor.nbytes for slot in later)
         slots = [slot for slot in slots if slot not in later]
+        views = {s: (weakref.ref(storage_of(s.tensor)), layout_of(s.tensor), offset_of(s.tensor)) for s in slots}
         for slot, copy in zip(slots, self.copies.of([slot.tensor for slot in slots]), strict=True):
             slot.tensor, slot.version_source = copy, version_counter_of(slot.version_source)
         self.copies.clear()
-        self.weights = []
+        self._watch_for_edits(views)
+        self.weights, self.crossed = [], []
+
+    def _watch_for_edits(self, views: "dict[PackedTensor, Any]") -> None:
+        """Most of what forward saved has now been freed. What the user's code still holds, a hook could edit."""
+        weights = {storage_of(copy) for *_, copy in self.weights}
+        by_id = {id(copy): original for original, copy in self.crossed}
+        by_storage = {storage_of(copy): original for original, copy in self.crossed}
+        for slot, (reference, layout, offset) in views.items():
+            if (storage := reference()) in weights:
+                slot.tensor = by_id.get(id(slot.source()), slot.tensor)  # The weight itself, with any edit.
+            elif storage in by_storage:
+                slot.witness = Witness(by_storage[storage].detach(), weakref.ref(by_storage[storage]))
+            elif storage is not None:
+                slot.witness = Witness(view_on(storage, layout, offset), slot.source)
 
 
 class PackedTensor:
     """What autograd keeps in place of a saved tensor."""
 
-    __slots__ = ("__weakref__", "tensor", "version", "version_source")
+    __slots__ = ("__weakref__", "source", "tensor", "version", "version_source", "witness")
 
     def __init__(self, tensor: Tensor) -> None:
         # Autograd keeps an input itself, and so follows `h.data = other`. Of a node's own output it keeps an alias.
@@ -91,6 +116,8 @@ class PackedTensor:
         self.version_source = tensor.detach()
         self.tensor = self.version_source if is_output else tensor
         self.version = version_of(tensor)
+        self.source = weakref.ref(self.tensor)
+        self.witness: Witness | None = None
 
 
 def _is_a_list_of_integers(tensor: Tensor) -> bool:

@@ -66,6 +66,56 @@ def test_an_edit_after_a_use(worker, kind, remote, target, edit):
     assert_same_state(model, plain.model, tol=1e-6)
 
 
+class EditingInBackward(nn.Linear):
+    def forward(self, h):
+        target = self.target(self, h)
+        before = super().forward(h * target.mean(0)) * (1 if target is self.weight else target)
+        before.register_hook(lambda _: self.edit(target))
+        return before.tanh() + super().forward(h)
+
+
+def editing_in_backward(target, edit):
+    model = nn.Sequential(nn.Linear(6, 8), nn.Tanh(), EditingInBackward(8, 8), nn.Linear(8, 3))
+    model[2].target, model[2].edit = TARGETS[target], edit
+    return model
+
+
+@pytest.mark.parametrize("edit", EDITS)
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("remote", [0, 1])
+def test_an_edit_by_a_hook_between_two_uses_in_backward(worker, remote, target, edit):
+    model = editing_in_backward(target, edit)
+    plain, devices = Plain(model), [worker if index == remote else "cpu" for index in range(2)]
+    with sl.Split(model, "1", devices, F.cross_entropy, sgd) as trainer:
+        train_both(trainer, plain)
+    assert_same_state(model, plain.model, tol=1e-6)
+
+
+@pytest.mark.parametrize("edit", EDITS)
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("remote", [0, 1])
+@pytest.mark.parametrize("send", ["saved", "inputs"])
+def test_a_relay_follows_such_an_edit_of_a_weight_and_refuses_others(worker, send, remote, target, edit):
+    model = editing_in_backward(target, edit)
+    plain, devices = Plain(model), [worker if index == remote else "cpu" for index in range(2)]
+    with sl.Relay(model, devices, F.cross_entropy, sgd, send=send) as relay:
+        if "weight" in target:
+            train_both(relay, plain)
+        else:
+            with pytest.raises(sl.SplitlabError, match=r"\.data or NumPy during backward.*Edit a clone"):
+                relay.step(*batch())
+    assert_same_state(model, plain.model, tol=1e-6)
+
+
+@pytest.mark.parametrize("remote", [0, 1])
+def test_a_relay_refuses_an_edit_of_the_batch_in_backward(worker, remote):
+    model, (x, y) = mlp(), batch()
+    model[-1].weight.register_hook(lambda _: write(x))
+    relay = sl.Relay(model, [worker if index == remote else "cpu" for index in range(2)], F.cross_entropy, sgd)
+    with relay, pytest.raises(sl.SplitlabError, match="during backward"):
+        relay.step(x, y)
+
+
 class Tied(nn.Module):
     """The back saves the cut's output, a view of it, and the front's weight. The front saves its own output."""
 
