@@ -42,7 +42,12 @@ class JoinedLoss:
     def __init__(self, function: Loss, outputs: list[Any], target: Any, device: torch.device) -> None:
         self.boundaries = [Boundary(output, device, copy=False) for output in outputs]
         joined = join([boundary.value for boundary in self.boundaries])
-        self.value = evaluate(function, joined, map_tensors(lambda tensor: tensor.to(device), target))
+        try:
+            self.value = evaluate(function, joined, map_tensors(lambda tensor: tensor.to(device), target))
+        except RuntimeError as error:
+            if "allow_unused" in str(error):
+                error.add_note("The loss's graph starts at the model's output. For the whole graph, use sl.Split.")
+            raise
         ours = {id(leaf) for boundary in self.boundaries for leaf in boundary.leaves}
         self.nodes = walk([self.value.grad_fn])
         leaves = (getattr(node, "variable", None) for node in self.nodes)

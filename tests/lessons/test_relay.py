@@ -4,27 +4,28 @@ import pytest
 import torch
 
 from splitlab.course.lessons import relay as lesson
+from splitlab.course.lessons import relay_costs
 
 
 def test_saved_tensors_grow_with_the_batch_and_the_weights_do_not():
-    small, large = lesson.measure("LeNet", 2), lesson.measure("LeNet", 64)
+    small, large = relay_costs.measure("LeNet", 2), relay_costs.measure("LeNet", 64)
     assert large["saved"].sent == pytest.approx(32 * small["saved"].sent, rel=0.01)
     assert large["inputs"].sent == 64 * (28 * 28 * 4 + 8)
     assert small["saved"].returned == large["inputs"].returned == 61_706 * 4
 
 
 def test_the_two_ways_take_equally_long_at_the_break_even_point():
-    costs = {"saved": lesson.Cost(10**7, 10**6, 0.1), "inputs": lesson.Cost(10**5, 10**6, 0.13)}
-    turn = lesson.break_even(costs)
+    costs = {"saved": relay_costs.Cost(10**7, 10**6, 0.1), "inputs": relay_costs.Cost(10**5, 10**6, 0.13)}
+    turn = relay_costs.break_even(costs)
     assert costs["saved"].over(turn) == pytest.approx(costs["inputs"].over(turn))
-    assert lesson.break_even(costs | {"inputs": lesson.Cost(10**5, 10**6, 0.1)}) == float("inf")
+    assert relay_costs.break_even(costs | {"inputs": relay_costs.Cost(10**5, 10**6, 0.1)}) == float("inf")
 
 
 def test_the_controls_redraw_and_leave_the_random_stream_alone():
     state = torch.get_rng_state()
     explorer = lesson.explorer()
     pictures = {bytes(explorer.image.value), lesson.opening().png()}
-    moves = [("rows", 2), *(("model", name) for name in lesson.MODELS), ("rows", 32)]
+    moves = [("rows", 2), *(("model", name) for name in relay_costs.MODELS), ("rows", 32)]
     for control, value in moves:
         explorer.controls[control].value = value
         assert explorer.status.value == ""
@@ -43,5 +44,5 @@ def test_the_controls_redraw_and_leave_the_random_stream_alone():
     ],
 )
 def test_the_title_names_no_link_that_the_plot_does_not_show(sent, seconds, title):
-    costs = {"saved": lesson.Cost(sent, 10**6, 0.1), "inputs": lesson.Cost(10**5, 10**6, seconds)}
-    assert title in lesson.verdict_on(costs)
+    costs = {"saved": relay_costs.Cost(sent, 10**6, 0.1), "inputs": relay_costs.Cost(10**5, 10**6, seconds)}
+    assert title in relay_costs.verdict_on(costs)

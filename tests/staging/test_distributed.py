@@ -19,6 +19,7 @@ from torch import nn
 import splitlab as sl
 from splitlab.course.models import ResNet18
 from splitlab.split.distributed import Pipeline
+from splitlab.split.losses import JoinedLoss
 from tests import architectures
 from tests.oracle import assert_same, assert_same_state
 from tests.staging.test_python import net
@@ -320,3 +321,13 @@ if __name__ == "__main__":
             found[name] = traceback.format_exc()
     Path(folder, f"{dist.get_rank()}.json").write_text(json.dumps(found))
     dist.destroy_process_group()
+
+
+def test_a_loss_that_differentiates_the_model_is_told_why_it_cannot():
+    layer = nn.Linear(2, 2)
+
+    def penalty(output, _):
+        return torch.autograd.grad(output.sum(), layer.weight, create_graph=True)[0].norm()
+
+    with pytest.raises(RuntimeError, match="starts at the model's output"):
+        JoinedLoss(penalty, [layer(torch.ones(1, 2))], None, torch.device("cpu"))

@@ -1,11 +1,9 @@
 """Lesson 5: forward here, backward there."""
 
 import copy
-import functools
 import pickle
-import time
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import ipywidgets
 import numpy as np
@@ -15,30 +13,14 @@ from matplotlib.ticker import LogLocator
 from torch import Tensor, nn
 
 from ...core import palette
-from ...core.collector import collector_paused
 from ...core.nest import tensors_in
 from ...core.style import Plot, figure
 from ...core.text import format_bytes
-from ...split.relay import WAYS, Relay
-from ..data import seeded
 from ..diagrams import arrow, label, layer
 from ..exercises import LAST_LINE, Where, exercise, last_line_of, reject, require, require_number, same_gradients
-from ..models import ResNet18, lenet
-from ..widgets import PlotExplorer, fix_margins, reported
+from ..widgets import PlotExplorer, fix_margins
+from .relay_costs import FASTEST, MODELS, SLOWEST, break_even, measure, verdict_on
 
-
-def _mlp() -> nn.Module:
-    return nn.Sequential(nn.Linear(784, 1024), nn.ReLU(), nn.Linear(1024, 1024), nn.ReLU(), nn.Linear(1024, 10))
-
-
-MODELS: dict[str, tuple[Callable[[], nn.Module], tuple[int, ...]]] = {
-    "LeNet": (lenet, (1, 28, 28)),
-    "ResNet-18, quarter width": (functools.partial(ResNet18, width=16), (3, 48, 48)),
-    "ResNet-18": (ResNet18, (3, 48, 48)),
-    "wide MLP": (_mlp, (784,)),
-}
-_SLOWEST, _FASTEST = 1e8, 1e12
-_LONG_STEP = 0.05  # Seconds. A shorter step is timed twice, since one interruption could double it.
 _COLOURS = {"saved": palette.PURPLE, "inputs": palette.GREEN}
 _NAMES = {"saved": "send what was saved", "inputs": "send the input"}
 
@@ -63,56 +45,6 @@ def opening() -> Plot:
     return plot
 
 
-class Cost(NamedTuple):
-    """Of one step. ``seconds`` has no link in it."""
-
-    sent: int
-    returned: int
-    seconds: float
-
-    def over(self, bandwidth: np.ndarray | float) -> np.ndarray | float:
-        return self.seconds + 8 * (self.sent + self.returned) / bandwidth
-
-
-def measure(model: str, rows: int) -> dict[str, Cost]:
-    """Real steps each way, with both devices in this process."""
-    make, shape = MODELS[model]
-    with seeded():
-        network, x, y = make(), torch.randn(rows, *shape), torch.randint(10, (rows,))
-    weights = sum(parameter.nbytes for parameter in network.parameters())
-    costs: dict[str, list[Cost]] = {way: [] for way in WAYS}
-    sgd = functools.partial(torch.optim.SGD, lr=0.01)
-    with Relay(network, ["cpu", "cpu"], F.cross_entropy, sgd, snapshot_share=0) as relay, collector_paused():
-        relay.step(x, y)  # The first step also makes the optimizer and picks kernels for this shape, so it isn't timed.
-        for way in reported(WAYS * 2, 2 * len(WAYS), f"timing {model}"):
-            if costs[way] and costs["saved"][0].seconds > _LONG_STEP:
-                break
-            relay.send, start = way, time.perf_counter()
-            relay.step(x, y)
-            assert relay.last is not None
-            costs[way].append(Cost(relay.last.sent, weights, time.perf_counter() - start))
-    return {way: min(costs[way], key=lambda cost: cost.seconds) for way in WAYS}
-
-
-def break_even(costs: dict[str, Cost]) -> float:
-    """The bits a second above which sending the saved tensors is the faster way."""
-    saved, inputs = costs["saved"], costs["inputs"]
-    gain = inputs.seconds - saved.seconds
-    return 8 * (saved.sent - inputs.sent) / gain if gain > 0 else float("inf")
-
-
-def verdict_on(costs: dict[str, Cost]) -> str:
-    """The title of the plot of times, which has to be true of the links that it shows."""
-    saved, inputs, turn = costs["saved"], costs["inputs"], break_even(costs)
-    if saved.sent - inputs.sent < 0.1 * saved.returned:
-        return "On a slow link, the weights are nearly all of it"
-    if turn > _FASTEST:
-        return "The input is faster on all of these links"
-    if turn < _SLOWEST:
-        return "What was saved is faster on all of these links"
-    return f"The input is faster below about {turn / 1e9:.{int(turn < 1e10)}f} Gbit/s"
-
-
 def draw(model: str, rows: int) -> Plot:
     costs = measure(model, rows)
     plot, (size, speed) = figure(1, 2, size=(9, 3.2))
@@ -122,19 +54,19 @@ def draw(model: str, rows: int) -> Plot:
         size.barh(at, cost.returned / 1e6, left=cost.sent / 1e6, color=palette.GREY, height=0.5)
         text = f"{_NAMES[way]}: {format_bytes(cost.sent)} out, {format_bytes(cost.returned)} back"
         size.text(0, at - 0.3, " " + text, fontsize=9, va="bottom")
-        bandwidths = np.geomspace(_SLOWEST, _FASTEST, 80)
+        bandwidths = np.geomspace(SLOWEST, FASTEST, 80)
         speed.loglog(bandwidths, cost.over(bandwidths), color=_COLOURS[way], lw=2, label=_NAMES[way])
     size.set(yticks=[], ylim=(1.5, -0.7), xlabel="MB a step (grey: the new weights)")
     size.set_title("Bytes", fontsize=10)
 
     speed.set_xticks([1e8, 1e9, 1e10, 1e11, 1e12], ["0.1", "1", "10", "100", "1000"])
-    speed.set(xlabel="link, in Gbit/s", ylabel="seconds a step", xlim=(_SLOWEST, _FASTEST))
+    speed.set(xlabel="link, in Gbit/s", ylabel="seconds a step", xlim=(SLOWEST, FASTEST))
     speed.set_ylim(speed.get_ylim()[0] / 1.6, speed.get_ylim()[1] * 1.6)  # Room for two ticks, however flat the lines.
     speed.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
     speed.yaxis.set_major_formatter("{x:g}")
     speed.minorticks_off()
     speed.legend(frameon=False, fontsize=9)
-    if _SLOWEST <= (turn := break_even(costs)) <= _FASTEST:
+    if SLOWEST <= (turn := break_even(costs)) <= FASTEST:
         speed.axvline(turn, color=palette.INK, lw=1, ls=":")
     speed.set_title(verdict_on(costs), fontsize=10)
     return plot
