@@ -20,7 +20,7 @@ from typing import Any, NamedTuple, NoReturn, Self
 from torch import nn
 
 from ..core.internals.compiling import never_compiled
-from ..core.internals.modules import hook_tables
+from ..core.internals.modules import BOOKKEEPING, hook_tables
 from ..core.lines import Author, Authors
 from ..core.nest import ATOMS
 from .reach import DictSubset, contents_of, library_of, table_of, within_reach, write_contents
@@ -101,7 +101,7 @@ class ModelCode:
         """The entries that ``block`` may set, and those that hold an object which it may change in place."""
         functions, keys, reached = self._within_reach(name, block)
         users = list(filter(_is_users, functions))
-        found, new_keys = assignments_in(*functions), assignments_in(*users).keys
+        found, by_user = assignments_in(*functions), assignments_in(*users)
         any_key = {DictSubset: found.any_attribute, CellType: found.any_cell}
         entries: Entries = []
         for container in reached:
@@ -109,9 +109,11 @@ class ModelCode:
                 is_any = any_key.get(type(container), found.any_item)
                 plain = [key for key, value in contents_of(container).items() if _is_plain(value)]
                 entries += [(container, key) for key in plain if is_any or key in keys]
-            # A branch may also add an entry, to a dict or to an object's attributes.
+            # The user's code may also add an entry, or set an attribute whose name it doesn't spell out.
             if isinstance(table := table_of(container), dict) and "__builtins__" not in table:
-                entries += [(table, key) for key in new_keys - table.keys()]
+                entries += [(table, key) for key in by_user.keys - table.keys()]
+                if by_user.any_attribute and table is not container:
+                    entries += [(table, key) for key in table.keys() - BOOKKEEPING if _is_plain(table[key])]
 
         for each in reached:
             holders = whole_model.holders[id(each)]

@@ -57,6 +57,10 @@ def by_setattr(block, value):
     setattr(block.config, "last", value)  # noqa: B010
 
 
+def by_setattr_of_a_computed_name(block, value):
+    setattr(block.config, block.field, value)
+
+
 def by_a_method(block, value):
     block.tracker.keep(value)
 
@@ -175,6 +179,7 @@ STORES = {
     in_a_list: lambda block: block.history[0],
     in_a_namespace: lambda block: block.config.last,
     by_setattr: lambda block: block.config.last,
+    by_setattr_of_a_computed_name: lambda block: block.config.last,
     by_a_method: lambda block: block.tracker.last,
     in_vars: lambda block: block.last,
     in_a_global: lambda block: LAST,
@@ -199,7 +204,7 @@ def storing_model(store, use=lambda self, out, last: out * (1 + last), kind=int)
     block.config, block.last = types.SimpleNamespace(last=1), 1
     block.array = block.same_array = np.ones(1)
     block.flags, block.slotted = {"positive"}, Slotted()
-    block.slotted.last = 1
+    block.slotted.last, block.field = 1, "last"
     model = net(lambda self, x: use(self, self.c(self.b(self.a(x))), read(self.a)), a=block)
     model.gate = nn.Parameter(torch.zeros(()))
     return model
