@@ -101,27 +101,30 @@ class DryRun:
         """A replay skips as many modules as it can. If the stages then differ from the model, it skips fewer."""
         hooked = {name for name, module in self.modules.items() if has_hooks(module)}
         custom = {name for name, module in self.modules.items() if not type(module).__module__.startswith("torch.nn.")}
-        differences, least = [], self._draft(plan, trace)
+        least = self._draft(plan, trace)
         if verified and least == plan:
             return least
         stores = self._stores(least, trace)
         storing = set(stores) if self._are_read(stores, least) else set()
         named = trace.code.keys_read(name for name in trace.code.ran if max(least.runs[name]) > 0)
         perhaps = {name for name, entries in stores.items() if any(key in named for _, key in entries)}
-        for also_enter in (storing | perhaps, storing, storing | hooked, storing | hooked | custom):
+        differences: dict[frozenset[str], str] = {}
+        attempts = storing | perhaps, storing, storing | hooked, storing | hooked | custom
+        for also_enter in dict.fromkeys(map(frozenset, attempts)):  # Each once: they are often the same.
             draft = self._draft(plan, trace, also_enter)
             draft.changes_python |= not also_enter.isdisjoint(stores)
             if (difference := self.difference(draft)) is None:
                 return draft
-            differences.append(difference)
+            differences[also_enter] = difference
+        reason = differences[frozenset(storing)]
         if storing:
-            differences[1] += f". {min(storing)!r} may store a value that is read after the cut: have it return that"
+            reason += f". {min(storing)!r} may store a value that is read after the cut: have it return that"
         cuts = [cut.name for cut in plan.cuts]
         others = [name for name in nearest_first(trace.possible_cuts(), "") if name not in cuts][:_OFFERED]
         drafts = {name: self._draft(StagePlan([CutPlan(name)]), trace) for name in others}
         exact = {name: draft for name, draft in drafts.items() if not self.difference(draft)}
         working = [name for name, draft in exact.items() if not self._are_read(self._stores(draft, trace), draft)]
-        raise cannot_cut(cuts, differences[1], offer(working))
+        raise cannot_cut(cuts, reason, offer(working))
 
     def difference(self, plan: StagePlan) -> str | None:
         """How the stages differ from the model, if they do."""
@@ -165,6 +168,9 @@ class DryRun:
         return stores
 
     def _are_read(self, stores: dict[str, Entries], plan: StagePlan) -> bool:
+        if not stores:
+            return False
+
         def hide_stores(stage: int) -> None:
             for name, entries in stores.items():
                 if min(plan.runs[name]) < stage:
@@ -174,7 +180,7 @@ class DryRun:
             with ExitStack() as undo:
                 undo.callback(self.start.restore)
                 let_hooks_fail(self.model, undo)
-                return bool(stores) and not self._same_output(self._staged(plan, hide_stores))
+                return not self._same_output(self._staged(plan, hide_stores))
         except Exception:
             return True
 
