@@ -149,7 +149,7 @@ def contents_of(container: Any) -> dict[Any, Any]:
     if isinstance(container, CellType):
         return {} if container == CellType() else {0: container.cell_contents}
     if isinstance(container, np.ndarray):
-        return {0: container.tobytes()}
+        return {0: container.tobytes().hex()}  # As text, which the check of the stages can compare.
     state = next(get(container) for kind, (get, _) in GENERATORS.items() if isinstance(container, kind))
     return {0: pickle.dumps(state.numpy() if isinstance(state, Tensor) else state)}
 
@@ -167,7 +167,7 @@ def write_contents(container: Any, contents: dict[Any, Any]) -> None:
     elif isinstance(container, CellType):
         container.cell_contents = contents.get(0)
     elif isinstance(container, np.ndarray):
-        container[...] = np.frombuffer(contents[0], container.dtype).reshape(container.shape)
+        container[...] = np.frombuffer(bytes.fromhex(contents[0]), container.dtype).reshape(container.shape)
     else:
         state = pickle.loads(contents[0])
         put = next(put for kind, (_, put) in GENERATORS.items() if isinstance(container, kind))

@@ -6,6 +6,7 @@ from functools import cached_property
 from types import CellType
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -58,6 +59,8 @@ class PythonState:
                 now |= {name: value for name, value in before.items() if name in undone}
             elif isinstance(container, list | deque | CellType) and not changed_keys(changed, now) & {*changed}:
                 now = dict(enumerate([*before.values(), *list(now.values())[len(changed) :]]))
+            elif isinstance(container, np.ndarray):
+                now = {0: _undo_elements(before[0], changed[0], now[0], 2 * container.itemsize)}
             write_contents(container, now)
 
 
@@ -83,6 +86,12 @@ class Rollback:
                 data.copy_(values)
             tensor.data = data
             set_version(tensor, version)
+
+
+def _undo_elements(before: str, changed: str, now: str, digits: int) -> str:
+    """Three states of an array, with ``digits`` for each element. One that hasn't changed since goes back."""
+    old, replayed, present = (np.frombuffer(state.encode(), f"S{digits}") for state in (before, changed, now))
+    return np.where(present == replayed, old, present).tobytes().decode()
 
 
 def has_plain_values(tensor: Tensor) -> bool:

@@ -332,6 +332,31 @@ def test_cutting_leaves_an_array_that_a_hook_fills_as_it_was():
     assert counts[0] == 1
 
 
+def counting_in_an_array(after_the_cut):
+    def forward(self, x):
+        self.counts[0] += 1
+        h = self.b(self.a(x))
+        self.counts[after_the_cut] += 1
+        return self.c(h)
+
+    model = net(forward)
+    model.counts = np.zeros(2)
+    return model
+
+
+def test_a_replay_does_not_count_twice_in_an_array():
+    model = counting_in_an_array(after_the_cut=1)
+    chained(sl.stages(model, "b", rows()), rows())
+    assert model.counts.tolist() == [1, 1]
+
+
+def test_counting_in_one_element_on_both_sides_of_the_cut_is_refused():
+    model = counting_in_an_array(after_the_cut=0)
+    with pytest.raises(sl.SplitlabError, match="a list, a counter or a generator"):
+        sl.stages(model, "b", rows())
+    assert model.counts.tolist() == [0, 0]
+
+
 def test_a_hook_that_steers_by_a_stored_value_gets_that_of_its_own_pass():
     model, log = net(mid_expression), {"sign": 1}
     model.a.register_forward_hook(lambda _, inputs, out: log.update(sign=int(inputs[0].sum() > 0)))
