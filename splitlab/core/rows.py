@@ -11,18 +11,19 @@ The first comparison finds a mean or a softmax over the batch. The second finds 
 that has room for only so many rows: copies of one row all go to the same expert of a mixture.
 """
 
+import re
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from .noise import fixed_noise
 from .streams import with_same_draws
 
 ON_VALUES = "the other rows"
 ON_PLACE = "the other rows, their number or its position"
+_PICKS = re.compile(r"aten::(arg(max|min|sort)|topk|sort|(max|min)\.dim|multinomial)")
 
 
 class Tolerance(NamedTuple):
@@ -79,23 +80,13 @@ def find_dependence(
     return None
 
 
-class ChoiceWatcher(TorchFunctionMode):
-    """Notices an ``argmax``, ``topk``, ``sort`` or ``max(dim)`` of real numbers, as in a mixture of experts' router.
+def is_a_choice(operator: Any, args: tuple[Any, ...]) -> bool:
+    """Whether this ATen call picks among real numbers, or counts off rows, as a mixture of experts' router does.
 
-    An expert may have a fixed capacity, which a few rows don't reach. So such a function has to be tried at the size
-    of the whole batch, however dear that is. ``before(func, args, kwargs)`` is told of every call.
+    An expert may have a fixed capacity, which a few rows don't reach. So a function that makes such a call has to be
+    tried at the size of the whole batch, however dear that is.
     """
-
-    def __init__(self, before: Callable[..., None]) -> None:
-        super().__init__()
-        self.before, self.chooses = before, False
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if torch.compiler.is_compiling():
-            return func(*args, **(kwargs or {}))
-        self.before(func, args, kwargs or {})
-        result = func(*args, **(kwargs or {}))
-        name = getattr(func, "__name__", "")
-        if name in ("argmax", "argmin", "argsort") or (isinstance(result, tuple) and hasattr(result, "indices")):
-            self.chooses |= not args or args[0].is_floating_point()
-        return result
+    name = operator.name()
+    if name == "aten::cumsum":
+        return args[1] % max(1, args[0].dim()) == 0
+    return name == "aten::nonzero" or (bool(_PICKS.match(name)) and args[0].is_floating_point())

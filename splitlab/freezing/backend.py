@@ -81,10 +81,6 @@ class BackEnd(contextlib.ExitStack):
         return sum(weight.numel() * weight.itemsize for weight in self._all_weights if not is_lazy(weight))
 
     @property
-    def scripted(self) -> bool:
-        return any(isinstance(module, torch.jit.ScriptModule) for module in self._modules)
-
-    @property
     def eps(self) -> float:
         """The coarsest rounding that it has used. With no graph to tell, the coarsest of all."""
         return max(torch.finfo(dtype).eps for dtype in self.dtypes or [torch.bfloat16])

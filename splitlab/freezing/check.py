@@ -7,8 +7,7 @@ cause may be only dropout or rounding, and the experiment in ``core/rows.py`` de
 import contextlib
 import functools
 import math
-import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -16,10 +15,11 @@ from torch import Tensor
 
 from ..core.boundary import grad_sources
 from ..core.errors import SplitlabError
-from ..core.internals.modes import OperatorMode
+from ..core.internals.compiling import eager_only
+from ..core.internals.modes import FunctionWatcher, OperatorMode
 from ..core.nest import tensors_in
 from ..core.noise import fixed_noise
-from ..core.rows import ON_PLACE, ChoiceWatcher, Tolerance, find_dependence
+from ..core.rows import ON_PLACE, Tolerance, find_dependence, is_a_choice
 from ..core.streams import with_same_draws
 from .backend import WHOLE_BATCH, BackEnd
 from .chunks import RowGradients, cut_rows
@@ -30,7 +30,6 @@ _CHANGE_BACKWARD = {
     *(Tensor.register_hook, Tensor.detach, Tensor.detach_, torch.detach, Tensor.item, Tensor.__float__),
     *(Tensor.data.__get__, Tensor.grad_fn.__get__),  # type: ignore[attr-defined, union-attr]
 }
-_CHOICE = re.compile(r"aten::(arg(max|min|sort)|topk|sort|(max|min)\.dim)")
 _WAY_OUT = f"Move that step out of fn; {WHOLE_BATCH} If it is only rounding, pass check=False."
 
 
@@ -42,35 +41,32 @@ class RowTrial:
         size = 1 if count == 1 else min({2, 3, 4} - chunk_sizes)
         self.rows = candidates[[count - 1, 0, count // 2, count // 4][:size]]
         self.pair = self.rows[:2].flip(0)
-        # Whether fn draws random numbers, and whether it uses a hook or a detach, so backward isn't the derivative.
-        self.random = self.changes_backward = False
-        self.watcher = ChoiceWatcher(self._before_function)
-        self.losses, drew = with_same_draws(lambda: self.losses_of(self.rows, self.watcher), tensors_in(args))
+        self.random = False  # Whether fn draws random numbers.
+        self.changes_backward = False  # Whether it uses a hook or a detach, so that backward isn't the derivative.
+        self.chooses = False  # Whether it may have a router.
+        self.losses, drew = with_same_draws(lambda: self.losses_of(self.rows, self._watching), tensors_in(args))
         self.random |= drew
+
+    @contextlib.contextmanager
+    def _watching(self) -> Iterator[None]:
+        """Compiled code runs eagerly here. Scripted code shows its operators, and no functions."""
+        with eager_only(), FunctionWatcher(self._before_function), OperatorMode(self._run_operator):
+            yield
 
     def _before_function(self, func: Any, args: Any, kwargs: dict[str, Any]) -> None:
         self.random |= kwargs.get("generator") is not None
         if func in _CHANGE_BACKWARD or not torch.is_grad_enabled():
             self.changes_backward |= bool(grad_sources(args))
 
-    def chooses(self) -> bool:
-        """Whether fn picks among real numbers, as a router does. Compiled and scripted code show only operators."""
-        found = [self.watcher.chooses]
+    def _run_operator(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self.chooses |= is_a_choice(operator, args)
+        return operator(*args, **kwargs)
 
-        def note(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-            found.append(bool(_CHOICE.match(operator.name())) and args[0].is_floating_point())
-            return operator(*args, **kwargs)
-
-        if self.back_end.opaque or self.back_end.scripted:
-            with fixed_noise():  # This also has compiled code run eagerly.
-                with_same_draws(lambda: self.losses_of(self.rows, OperatorMode(note)), tensors_in(self.args))
-        return any(found)
-
-    def losses_of(self, rows: Tensor, watcher: contextlib.AbstractContextManager | None = None) -> Tensor:
+    def losses_of(self, rows: Tensor, watching: Callable[[], Any] = contextlib.nullcontext) -> Tensor:
         """It saves nothing for backward. ``no_grad`` would too, but then some layers take another path."""
 
         def run() -> Tensor:
-            return self.back_end.run(cut_rows(self.args, rows).value, len(rows), watcher).detach().cpu()
+            return self.back_end.run(cut_rows(self.args, rows).value, len(rows), watching()).detach().cpu()
 
         with contextlib.suppress(RuntimeError), torch.autograd.graph.saved_tensors_hooks(lambda _: None, _not_saved):
             return run()
@@ -134,7 +130,7 @@ def check_rows(
     least = 8 * back_end.eps * min(1, float(trial.losses.abs().max()) / (largest or 1))
     scale = 0 if trial.random else largest
     tolerances = Tolerance(share / 100, share / 100 * scale), Tolerance(share, share * scale + least)
-    whole_batch = [len(losses)] if trial.chooses() else []
+    whole_batch = [len(losses)] if trial.chooses else []
     if cause := trial.dependence(trial.losses_of, trial.losses, losses[trial.rows], whole_batch, *tolerances):
         raise SplitlabError(
             f"a row's loss depends on {cause}, so chunks would change the result. Look in fn for a mean, softmax or "

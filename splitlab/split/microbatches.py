@@ -10,13 +10,14 @@ from torch import Tensor, nn
 from ..core.autocast import without_autocast
 from ..core.contents import checksum
 from ..core.errors import SplitlabError
-from ..core.internals.modes import OperatorMode
+from ..core.internals.compiling import eager_only
+from ..core.internals.modes import FunctionWatcher, OperatorMode
 from ..core.internals.modules import uses_batch_statistics
 from ..core.internals.nodes import sequence_nr
 from ..core.internals.operators import written_arguments
 from ..core.internals.tensors import gradient_hooks, memory_of
 from ..core.nest import map_tensors, tensors_in
-from ..core.rows import ChoiceWatcher, Tolerance, find_dependence
+from ..core.rows import Tolerance, find_dependence, is_a_choice
 from ..core.streams import python_streams, streams_kept
 from ..core.text import listing
 from ..core.walk import walk
@@ -134,7 +135,7 @@ def _try_rows(twin: "_Twin", inputs: Any, part_size: int) -> bool | None:
                 "microbatches=1."
             )
         row_entries = sum(tensor.numel() for tensor in tensors_in([outputs, take_rows(inputs, rows)])) // len(rows)
-        most = size if twin.watcher.chooses else max(len(rows) + 1, _LARGE // max(1, row_entries))
+        most = size if twin.chooses else max(len(rows) + 1, _LARGE // max(1, row_entries))
         # Noise from outside torch repeats only in a batch of the same size.
         any_size = twin.rounding if python_streams() == streams else Tolerance(math.inf)
         cause = find_dependence(run, rows, {min(size, most), min(part_size, most)}, twin.rounding, any_size)
@@ -172,13 +173,13 @@ class _Twin:
         # Half of the digits. A GPU's convolutions round to about three by default.
         on_cpus = all(device_behind(place_of(weight)).type == "cpu" for weight in weights)
         self.rounding = Tolerance(max(eps**0.5, 0 if on_cpus else 5e-3))
-        self.watcher = ChoiceWatcher(self._before_function)
+        self.chooses = False
         self._weights = {memory_of(weight): name for name, weight in self.model.named_parameters()}
         self._buffers = self._buffer_checksums()
 
     def run(self, inputs: Any) -> list[Tensor]:
         args, kwargs = map_tensors(lambda tensor: tensor.to(self.device), inputs)
-        with self.watcher, OperatorMode(self._run_operator):
+        with eager_only(), FunctionWatcher(self._before_function), OperatorMode(self._run_operator):
             output = self.model(*args, **kwargs)
         _refuse_updates([name for name, now in self._buffer_checksums().items() if self._buffers.get(name, now) != now])
         return tensors_in(output)
@@ -191,6 +192,7 @@ class _Twin:
             self._protect_weights(args[:1])
 
     def _run_operator(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        self.chooses |= is_a_choice(operator, args)
         self._protect_weights(written_arguments(operator, args, kwargs))
         return operator(*args, **kwargs)
 

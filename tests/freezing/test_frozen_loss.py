@@ -677,3 +677,26 @@ def test_compiled_and_scripted_experts_of_limited_capacity_are_refused(hide):
     with pytest.raises(sl.SplitlabError, match="limited capacity"):
         sl.frozen_loss(hide(Gate(capacity=10)), rows(64), chunks=8)
     assert_like_plain(hide(Gate(capacity=64)), rows(64), chunks=8)
+
+
+def route(x: torch.Tensor, capacity: int) -> torch.Tensor:
+    chosen = F.one_hot(x.argmax(1), 6)
+    return (x * chosen * (chosen.t().cumsum(1).t() <= capacity)).square().sum(1)
+
+
+def count_off(x, capacity):
+    return (x * ((x.abs() > 0).cumsum(0) <= capacity)).square().sum(1)
+
+
+def list_the_first(x, capacity):
+    (admitted,) = torch.where(x[:, 0].abs() > 0)
+    return x.square().sum(1).index_fill(0, admitted[capacity:], 0)
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated")
+@pytest.mark.parametrize("make", [lambda: torch.jit.script(route), lambda: count_off, lambda: list_the_first])
+def test_a_capacity_is_refused_in_a_scripted_function_and_behind_a_threshold(make):
+    limit = make()
+    with pytest.raises(sl.SplitlabError, match="limited capacity"):
+        sl.frozen_loss(lambda z: limit(z, 10), rows(64), chunks=8)
+    assert_like_plain(lambda z: limit(z, 64), rows(64), chunks=8)

@@ -3,7 +3,7 @@
 import contextlib
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any, TypeVar
 
@@ -11,6 +11,7 @@ import torch
 import torch._functorch.config
 from torch._C._dynamo import eval_frame
 
+from .higher_order import higher_order_operators_as_python
 from .names import C
 from .nodes import function_of
 
@@ -34,11 +35,14 @@ def repeatable_backward() -> contextlib.AbstractContextManager[Any]:
     return torch._functorch.config.patch(donated_buffer=False)  # type: ignore[attr-defined]
 
 
-def eager_only() -> contextlib.AbstractContextManager[Any]:
+@contextlib.contextmanager
+def eager_only() -> Iterator[None]:
     """In this block, compiled code runs as it was written."""
     if "torch._dynamo" not in sys.modules or C._dynamo.eval_frame.get_eval_frame_callback() not in (None, False):
-        return contextlib.nullcontext()
-    return torch.compiler.set_stance("force_eager")
+        yield
+        return
+    with torch.compiler.set_stance("force_eager"), higher_order_operators_as_python():
+        yield
 
 
 def forget_compiled_code() -> None:

@@ -11,6 +11,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 
+from .higher_order import HigherOrderOperator
 from .names import C
 
 _SPLITLAB = f"{Path(__file__).parents[2]}{os.sep}"
@@ -82,14 +83,31 @@ def dispatch_is_watched() -> bool:
     return C._len_torch_dispatch_stack() > 0
 
 
+class FunctionWatcher(TorchFunctionMode):
+    """Inside this block ``before(func, args, kwargs)`` is told of each torch call."""
+
+    def __init__(self, before: Callable[..., None]) -> None:
+        super().__init__()
+        self.before = before
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not torch.compiler.is_compiling():
+            self.before(func, args, kwargs or {})
+        return func(*args, **kwargs or {})
+
+
 class OperatorMode(TorchDispatchMode):
     """Inside this block ``handle(operator, args, kwargs)`` stands in for each ATen call, in backward too."""
+
+    supports_higher_order_operators = True  # Such as torch.cond. They are no ATen calls, and run as they are.
 
     def __init__(self, handle: Callable[..., Any]) -> None:
         super().__init__()
         self.handle = handle
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if isinstance(func, HigherOrderOperator):
+            return func(*args, **kwargs or {})
         return self.handle(func, args, kwargs or {})
 
 
