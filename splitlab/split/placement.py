@@ -87,6 +87,7 @@ class Placement:
         attributes = [value for module in model.modules() for value in vars(module).values()]
         self._attributes = {id(value): value for value in attributes if isinstance(value, Tensor)}
         self._devices = {id(t): t.device for t in (*model.parameters(), *model.buffers(), *self._attributes.values())}
+        self._scripted = _scripted_tensors(model)
         self._wrappers = wrap_calls(self)
         self.root = self._wrappers[0]
         self.bindings = Bindings(self.workers)
@@ -129,6 +130,8 @@ class Placement:
 
     def move(self, weight: Tensor, place: Place, mover: Mover) -> None:
         """Move ``weight`` to ``place``, unless a stage has it already or it can't move."""
+        if id(weight) in self._scripted:
+            return
         source = place_of(weight)
         if source != place and not (id(weight) in self._moved and source != self._devices.get(id(weight), self._home)):
             if isinstance(place, Calls) and not self.snapshots.include(weight):
@@ -245,6 +248,12 @@ class Placement:
                 worker.tenants.discard(self)
                 with contextlib.suppress(WorkerLost):
                     worker.flush()  # It can free the weights.
+
+
+def _scripted_tensors(model: nn.Module) -> dict[int, Tensor]:
+    """By id, those that TorchScript holds. They can't move, since it would go on computing with the earlier ones."""
+    scripted = [module for module in model.modules() if isinstance(module, torch.jit.ScriptModule)]
+    return {id(tensor): tensor for module in scripted for tensor in (*module.parameters(), *module.buffers())}
 
 
 def _refuse_meta(model: nn.Module) -> None:

@@ -14,6 +14,7 @@ from ..core.nest import map_operands, operands_in
 from ..remote.crossing import CPU, Place, device_behind, place_of
 from ..remote.dispatch import operator_of, written_by
 from ..remote.plans import RemoteOperator
+from ..remote.tensor import RemoteTensor
 from ..remote.transfer import can_travel
 from .copies import Copies
 
@@ -26,7 +27,9 @@ class RepeatOperators(EagerDispatchMode):
         self.first, self.copies = first, copies
         self.same_draws = all(device_behind(place) == CPU for place in (first, copies.place))
 
-    def __torch_dispatch__(self, function: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not all(issubclass(kind, RemoteTensor) or kind is Tensor for kind in types):
+            return NotImplemented  # A subclass, such as a jagged tensor, goes first. Its plain operators come here.
         kwargs, operator = kwargs or {}, operator_of(function)
         if operator.is_view or (operator.is_inplace_view and not operator.resizes):
             return function(*args, **kwargs)

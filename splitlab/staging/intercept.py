@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode, handle_torch_function
 
 from ..core.internals.calls import intercepted
 from ..core.internals.modes import leave
-from ..core.internals.modules import BOOKKEEPING, BUFFERS, PARAMETERS
+from ..core.internals.modules import BOOKKEEPING, buffer_table, parameter_table
 from ..core.nest import ATOMS, tensors_in
 from ..core.stack import frames, locals_of
 from .placeholder import function_name
@@ -119,5 +119,5 @@ def own_tensors(modules: dict[str, nn.Module]) -> Iterator[tuple[str, str, Tenso
     """Each parameter, buffer and tensor in a plain attribute, after the name of its module and its own full name."""
     for name, module in modules.items():
         attributes = {key: value for key, value in vars(module).items() if key not in BOOKKEEPING}
-        for key, value in (*vars(module)[PARAMETERS].items(), *vars(module)[BUFFERS].items(), *attributes.items()):
+        for key, value in (*parameter_table(module).items(), *buffer_table(module).items(), *attributes.items()):
             yield from ((name, dotted(name, key), tensor) for tensor in tensors_in(value))

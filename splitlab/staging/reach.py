@@ -98,10 +98,11 @@ def _one_step(value: Any, names: Set[str] | None, libraries: Set[str]) -> Iterab
         return value.func, *value.args, *value.keywords.values()
     if isinstance(value, nn.Module):
         hooks = [hook for table in hook_tables(value) for hook in table.values()]
-        code = *hooks, type(value), type(value).forward
+        code = *hooks, type(value), getattr(type(value), "forward", None)
         if names is None:
             return *code, *(attribute for key, attribute in vars(value).items() if key not in BOOKKEEPING)
-        return *code, DictSubset(vars(value), names & vars(value).keys()), *map(slots_of(value).get, names)
+        children = [child for key, child in slots_of(value).items() if key in names]
+        return *code, DictSubset(vars(value), names & vars(value).keys()), *children
 
     library = library_of(value)
     if (library == "torch" or library in sys.stdlib_module_names) and not isinstance(value, _NAMESPACES):

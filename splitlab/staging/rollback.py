@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..core.internals.modules import BUFFERS, PARAMETERS, global_hooks
+from ..core.internals.modules import buffer_table, global_hooks, parameter_table
 from ..core.internals.tensors import set_version, version_of
 from ..core.streams import read_streams, write_streams
 from .reach import changed_keys, contents_of, is_container, within_reach, write_contents
@@ -26,7 +26,7 @@ class PythonState:
 
     def __init__(self, modules: Iterable[nn.Module], inputs: Any = (), deep: bool = True) -> None:
         modules = list(modules)
-        tables = [table for each in modules for table in (vars(each), vars(each)[PARAMETERS], vars(each)[BUFFERS])]
+        tables = [table for each in modules for table in (vars(each), parameter_table(each), buffer_table(each))]
         reached = within_reach([*modules, *inputs, *global_hooks()], _DEPTH) if deep else []
         self.containers = {id(each): each for each in (*tables, *reached) if is_container(each)}
         self.saved = {key: contents_of(container) for key, container in self.containers.items()}

@@ -15,7 +15,7 @@ from ..core.devices import DEVICE_TYPES
 from ..core.internals.modules import BOOKKEEPING, BUFFERS, HOOKS, PARAMETERS
 from ..core.nest import children, tensors_in
 
-_TABLES = operator.itemgetter(PARAMETERS, BUFFERS, *HOOKS)
+_TABLES = operator.attrgetter(PARAMETERS, BUFFERS, *HOOKS)
 _SWITCHES = frozenset({type(None), bool, str})
 _SHORT = 8  # A longer list in the model is more likely a log than a setting.
 _SMALL = 64  # A larger integer is more likely a step count than a switch.
@@ -27,7 +27,7 @@ def model_situation(model: nn.Module, assigned: Collection[tuple[str, str]]) -> 
     kinds: dict[int, Hashable] = {}  # Many modules share one config.
     for name, module in model.named_modules():
         attributes = vars(module)
-        found += id(module), *(tuple(table.keys()) for table in _TABLES(attributes) if table)
+        found += id(module), *(tuple(table.keys()) for table in _TABLES(module) if table)
         for key in attributes.keys() - BOOKKEEPING:
             if (name, key) not in assigned:
                 if id(value := attributes[key]) not in kinds:

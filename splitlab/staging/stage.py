@@ -50,7 +50,7 @@ class SharedModel:
         entries = [
             (table, key, dotted(name, key))
             for name, module in self.modules.items()
-            for table in (vars(module)[PARAMETERS], vars(module)[BUFFERS])
+            for table in (getattr(module, PARAMETERS), getattr(module, BUFFERS))
             if isinstance(table, dict)
             for key, tensor in table.items()
             if tensor is not None
@@ -84,9 +84,10 @@ class PartialModule(nn.Module):
         name = shared.names[id(module)]
         is_all = shared.owners[name] == {index}
         for table in (PARAMETERS, BUFFERS):
-            present = [key for key, tensor in vars(module)[table].items() if tensor is not None]
+            present = [key for key, tensor in getattr(module, table).items() if tensor is not None]
             keys = [key for key in present if index in shared.owners[dotted(name, key)]]
-            vars(self)[table] = DictSubset(vars(module)[table], keys)  # So `stage.to()` moves the model's own buffers.
+            # No copy of the table, so that `stage.to()` moves the model's own buffers.
+            vars(self)[table] = DictSubset(getattr(module, table), keys)
             is_all &= keys == present
         unsaved_buffers(self).update(unsaved_buffers(module))
         slots_of(self).clear()

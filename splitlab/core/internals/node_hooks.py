@@ -51,7 +51,7 @@ class RetainGradBypass:
         if grad is None:
             return None
         self._aside[running_node(), number] = grad
-        return torch.zeros_like(grad)
+        return grad.clone().zero_()  # zeros_like lacks some layouts.
 
     def take(self, edge: tuple[Any, int], arrived: Any) -> Any:
         """The gradient that would have ``arrived`` along ``edge``."""
