@@ -18,7 +18,6 @@ from ..core.errors import SplitlabError
 from ..core.internals.compiling import eager_only
 from ..core.internals.modes import FunctionWatcher, OperatorMode
 from ..core.nest import tensors_in
-from ..core.noise import fixed_noise
 from ..core.rows import ON_PLACE, Tolerance, find_dependence, is_a_choice
 from ..core.streams import with_same_draws
 from .backend import WHOLE_BATCH, BackEnd

@@ -188,7 +188,8 @@ class _Twin:
         return {name: checksum(fetch(buffer)) for name, buffer in self.model.named_buffers()}
 
     def _before_function(self, func: Any, args: Any, _kwargs: Any) -> None:
-        if func == Tensor.data.__set__:  # type: ignore[attr-defined]
+        # `layer.to(dtype)` assigns each weight to itself if it has that dtype already.
+        if func == Tensor.data.__set__ and args[1] is not args[0]:  # type: ignore[attr-defined]
             self._protect_weights(args[:1])
 
     def _run_operator(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:

@@ -288,3 +288,9 @@ def test_a_weight_that_forward_updates_is_refused_before_it_changes(update, trai
     with pytest.raises(sl.SplitlabError, match="forward updates weight"):
         RowCheck(model, "exact").divide(((torch.randn(8, 6),), {}), 2)
     assert_same_state(model, before)
+
+
+def test_a_cast_in_forward_that_changes_no_weight_is_divided():
+    model = nn.Sequential(nn.Linear(6, 6))
+    model.register_forward_pre_hook(lambda module, _: (module[0].to(torch.float32), None)[1])
+    assert len(RowCheck(model, "exact").divide(((torch.randn(8, 6),), {}), 2)) == 2
