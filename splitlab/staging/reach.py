@@ -11,7 +11,7 @@ import sys
 import threading
 from collections import deque
 from collections.abc import Iterable, Iterator, MutableMapping, Set
-from types import CellType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from types import FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -27,6 +27,31 @@ _WIDTH = 256  # What a longer container holds is taken for data.
 _ARRAY_BYTES = 1 << 20  # So is a larger array.
 _NAMESPACES = SimpleNamespace, argparse.Namespace, threading.local
 _MISSING = object()
+
+
+class Closure(MutableMapping[str, Any]):
+    """A function's ``nonlocal`` variables, by name. Reads and writes go through to their cells."""
+
+    def __init__(self, function: FunctionType) -> None:
+        self.cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
+
+    def __getitem__(self, key: str) -> Any:
+        try:
+            return self.cells[key].cell_contents
+        except ValueError:  # The variable has no value yet.
+            raise KeyError(key) from None
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        self.cells[key].cell_contents = value
+
+    def __delitem__(self, key: str) -> None:
+        del self.cells[key].cell_contents
+
+    def __iter__(self) -> Iterator[str]:
+        return filter(self.__contains__, self.cells)
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
 
 
 class DictSubset(MutableMapping[str, Any]):
@@ -59,7 +84,7 @@ class DictSubset(MutableMapping[str, Any]):
 def is_container(value: Any) -> bool:
     if type(value) is np.ndarray:
         return value.nbytes <= _ARRAY_BYTES and not value.dtype.hasobject
-    return isinstance(value, (dict, list, set, deque, CellType, DictSubset, *GENERATORS))
+    return isinstance(value, (dict, list, set, deque, Closure, DictSubset, *GENERATORS))
 
 
 def within_reach(
@@ -78,7 +103,7 @@ def within_reach(
     queue = [(root, depth) for root in roots]
     found = {id(root): root for root, _ in queue}
     for value, steps_left in queue:
-        steps_left -= not isinstance(value, DictSubset | CellType | type)  # The code doesn't spell these out.
+        steps_left -= not isinstance(value, DictSubset | Closure | type)  # The code doesn't spell these out.
         for each in _one_step(value, names, libraries) if steps_left >= 0 else ():
             if type(each) not in ATOMS and id(each) not in found and not isinstance(each, ends):
                 found[id(each)] = each
@@ -88,7 +113,7 @@ def within_reach(
 
 def _one_step(value: Any, names: Set[str] | None, libraries: Set[str]) -> Iterable[Any]:
     """What ``value`` leads to. The objects of torch and of the standard library are left alone."""
-    if isinstance(value, DictSubset | CellType):
+    if isinstance(value, DictSubset | Closure):
         return contents_of(value).values()
     if isinstance(value, dict | list | tuple | deque):
         return contents_of(value).values() if len(value) <= _WIDTH else ()
@@ -110,8 +135,8 @@ def _one_step(value: Any, names: Set[str] | None, libraries: Set[str]) -> Iterab
     if isinstance(value, FunctionType):
         # The names in its code include those of the modules that it imports for itself.
         named = [name for name in value.__code__.co_names if names is None or name in names]
-        held = *(value.__closure__ or ()), *(value.__defaults__ or ())
-        return DictSubset(value.__globals__, named), *map(sys.modules.get, named), *held
+        variables = DictSubset(value.__globals__, named), Closure(value)
+        return *variables, *map(sys.modules.get, named), *(value.__defaults__ or ())
     if not isinstance(value, type | ModuleType):
         attributes = getattr(value, "__dict__", {})
         return attributes if names is None else DictSubset(attributes, names & attributes.keys()), type(value)
@@ -140,15 +165,13 @@ def table_of(container: Any) -> Any:
 
 def contents_of(container: Any) -> dict[Any, Any]:
     """The contents of any container, as a dict."""
-    if isinstance(container, dict):
+    if isinstance(container, dict | Closure):
         return dict(container.items())
     if isinstance(container, DictSubset):
         table = table_of(container)
         return {key: table[key] for key in container.shown if key in table}
     if isinstance(container, list | tuple | deque | set):
         return dict(enumerate(container))
-    if isinstance(container, CellType):
-        return {} if container == CellType() else {0: container.cell_contents}
     if isinstance(container, np.ndarray):
         return {0: container.tobytes().hex()}  # As text, which the check of the stages can compare.
     state = next(get(container) for kind, (get, _) in GENERATORS.items() if isinstance(container, kind))
@@ -156,7 +179,7 @@ def contents_of(container: Any) -> dict[Any, Any]:
 
 
 def write_contents(container: Any, contents: dict[Any, Any]) -> None:
-    if isinstance(container, dict | DictSubset):
+    if isinstance(container, dict | DictSubset | Closure):
         for key in changed_keys(contents_of(container), contents):
             if key in contents:
                 container[key] = contents[key]
@@ -165,8 +188,6 @@ def write_contents(container: Any, contents: dict[Any, Any]) -> None:
     elif isinstance(container, list | deque | set):
         container.clear()
         (container.update if isinstance(container, set) else container.extend)(contents.values())
-    elif isinstance(container, CellType):
-        container.cell_contents = contents.get(0)
     elif isinstance(container, np.ndarray):
         container[...] = np.frombuffer(bytes.fromhex(contents[0]), container.dtype).reshape(container.shape)
     else:

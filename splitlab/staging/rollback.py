@@ -3,7 +3,6 @@
 from collections import defaultdict, deque
 from collections.abc import Iterable, MutableMapping
 from functools import cached_property
-from types import CellType
 from typing import Any
 
 import numpy as np
@@ -57,7 +56,7 @@ class PythonState:
                 undone = changed_keys(before, changed) - changed_keys(changed, now)
                 now = {name: value for name, value in now.items() if name not in undone}
                 now |= {name: value for name, value in before.items() if name in undone}
-            elif isinstance(container, list | deque | CellType) and not changed_keys(changed, now) & {*changed}:
+            elif isinstance(container, list | deque) and not changed_keys(changed, now) & {*changed}:
                 now = dict(enumerate([*before.values(), *list(now.values())[len(changed) :]]))
             elif isinstance(container, np.ndarray):
                 now = {0: _undo_elements(before[0], changed[0], now[0], 2 * container.itemsize)}

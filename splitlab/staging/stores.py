@@ -12,9 +12,9 @@ import itertools
 import math
 import sys
 from collections import defaultdict, deque
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from types import CellType, CodeType, FrameType, FunctionType
+from types import CodeType, FrameType, FunctionType
 from typing import Any, NamedTuple, NoReturn, Self
 
 from torch import nn
@@ -23,7 +23,7 @@ from ..core.internals.compiling import never_compiled
 from ..core.internals.modules import BOOKKEEPING, hook_tables
 from ..core.lines import Author, Authors
 from ..core.nest import ATOMS
-from .reach import DictSubset, contents_of, library_of, table_of, within_reach, write_contents
+from .reach import Closure, DictSubset, contents_of, library_of, table_of, within_reach, write_contents
 from .rollback import PythonState
 
 Entries = list[tuple[Any, Any]]
@@ -37,10 +37,9 @@ class Assignments(NamedTuple):
     """What some functions may assign to. The flags stand for targets that only the running code knows."""
 
     keys: frozenset[str]
-    edited: frozenset[Any]  # self.history.append(...)
+    edited: frozenset[str]  # self.history.append(...)
     any_item: bool  # table[key] = ...
     any_attribute: bool  # setattr(self, key, ...)
-    any_cell: bool  # nonlocal
 
 
 @functools.lru_cache(4096)
@@ -51,24 +50,24 @@ def assignments_in(*functions: CodeType) -> Assignments:
     ['count', 'last']
     """
     keys, edited = set(), set()
-    any_item = any_attribute = any_cell = False
+    any_item = any_attribute = False
     for code in functions:
         sets_item = not {"update", "clear", "setitem"}.isdisjoint(code.co_names)
         for before, step in itertools.pairwise(dis.get_instructions(code)):
-            if step.opname in ("STORE_ATTR", "STORE_GLOBAL"):
+            is_nonlocal = step.opname == "STORE_DEREF" and step.argval in code.co_freevars
+            if is_nonlocal or step.opname in ("STORE_ATTR", "STORE_GLOBAL"):
                 keys.add(step.argval)
             elif step.opname == "STORE_SUBSCR" and before.opname == "LOAD_CONST" and isinstance(before.argval, str):
                 keys.add(before.argval)
             elif before.opname in ("LOAD_ATTR", "LOAD_GLOBAL", "LOAD_DEREF") and str(step.argval) in _EDITS:
-                edited.add(0 if before.opname == "LOAD_DEREF" else before.argval)  # A cell's one key is 0.
+                edited.add(before.argval)
             else:
                 sets_item |= step.opname in ("STORE_SUBSCR", "STORE_SLICE")
-                any_cell |= step.opname == "STORE_DEREF" and step.argval in code.co_freevars
         any_item |= sets_item
         any_attribute |= "setattr" in code.co_names or (
             sets_item and not {"vars", "__dict__"}.isdisjoint(code.co_names)
         )
-    return Assignments(frozenset(keys), frozenset(edited), any_item, any_attribute, any_cell)
+    return Assignments(frozenset(keys), frozenset(edited), any_item, any_attribute)
 
 
 class ModelCode:
@@ -99,13 +98,13 @@ class ModelCode:
 
     def stores(self, name: str, block: nn.Module, whole_model: PythonState) -> Entries:
         """The entries that ``block`` may set, and those that hold an object which it may change in place."""
-        functions, keys, reached = self._within_reach(name, block)
+        functions, keys, reached = self._within_reach({name: block})
         users = list(filter(_is_users, functions))
         found, by_user = assignments_in(*functions), assignments_in(*users)
-        any_key = {DictSubset: found.any_attribute, CellType: found.any_cell}
+        any_key = {DictSubset: found.any_attribute, Closure: False}
         entries: Entries = []
         for container in reached:
-            if isinstance(container, dict | list | deque | CellType | DictSubset):
+            if isinstance(container, dict | list | deque | Closure | DictSubset):
                 is_any = any_key.get(type(container), found.any_item)
                 plain = [key for key, value in contents_of(container).items() if _is_plain(value)]
                 entries += [(container, key) for key in plain if is_any or key in keys]
@@ -122,25 +121,42 @@ class ModelCode:
                 entries += holders
         return entries
 
-    def keys_read(self, blocks: Iterable[str]) -> set[str]:
-        """What the user's code in those blocks names without assigning to it. It may read that on any branch."""
-        functions = {code for name in blocks for code in self.ran[name] if _is_users(code)}
-        found = {code: assignments_in(code) for code in functions}
-        return {key for code, its in found.items() for key in _names_in(code) - its.keys - its.edited}
+    def may_be_read(self, stores: dict[str, Entries], later: dict[str, nn.Module], state: PythonState) -> set[str]:
+        """The blocks in ``stores`` whose entries the user's code in the ``later`` blocks may read, on any branch.
 
-    def _within_reach(self, name: str, block: nn.Module) -> tuple[Collection[CodeType], set[str], list[Any]]:
-        """The functions that ``block`` may run, the keys that they assign to, and the objects that they can get at.
+        It may if it names an entry, or the list or dict that holds it. A function that does the storing names those
+        too, as a hook that keeps a log on every layer does. So there, only a key that it doesn't assign to counts.
+        """
+        storing = {code for name in stores for code in self.ran[name]}
+        functions, _, _ = self._within_reach(later, but=storing)
+        named, keys = set[str](), set[str]()
+        for code in filter(_is_users, functions):
+            its = assignments_in(code)
+            if code in storing:
+                keys |= _names_in(code) - its.keys - its.edited
+            else:
+                named |= _names_in(code)
+
+        def is_named(container: Any, key: Any) -> bool:
+            return key in keys or key in named or any(name in named for _, name in state.holders[id(container)])
+
+        return {name for name, entries in stores.items() if any(itertools.starmap(is_named, entries))}
+
+    def _within_reach(
+        self, blocks: dict[str, nn.Module], but: Collection[CodeType] = ()
+    ) -> tuple[Collection[CodeType], set[str], list[Any]]:
+        """The functions that ``blocks`` may run, the keys that they assign to, and the objects that they can get at.
 
         A function that is named counts even if it didn't run, since another branch may call it. Of a library's, only
         the keys count: its other names would lead through the whole library.
         """
-        functions, keys = dict(self.ran[name]), set[str]()
+        functions, keys = {code: table for name in blocks for code, table in self.ran[name].items()}, set[str]()
         while True:
             names = {each for code in functions for each in _names_in(code)}
             variables = [DictSubset(table, code.co_names) for code, table in functions.items()]
-            reached = within_reach([block, *variables], math.inf, names | keys, self.libraries)
+            reached = within_reach([*blocks.values(), *variables], math.inf, names | keys, self.libraries)
             named = {each.__code__: each.__globals__ for each in reached if isinstance(each, FunctionType)}
-            named = {code: table for code, table in named.items() if self.includes(code, table)}
+            named = {code: table for code, table in named.items() if self.includes(code, table) and code not in but}
             users = {code: table for code, table in named.items() if _is_users(code)}
             assigned = {*assignments_in(*functions, *named).keys}
             if users.keys() <= functions.keys() and assigned <= names | keys:
@@ -190,7 +206,7 @@ def let_hooks_fail(model: nn.Module, undo: ExitStack) -> None:
 
 
 def _names_in(code: CodeType) -> set[str]:
-    return {each for each in (*code.co_names, *code.co_consts) if isinstance(each, str)}
+    return {each for each in (*code.co_names, *code.co_consts, *code.co_freevars) if isinstance(each, str)}
 
 
 def _is_users(code: CodeType) -> bool:

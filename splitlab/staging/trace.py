@@ -101,7 +101,7 @@ class Trace(Interceptor):
         inputs, streams = self._encoded((args, kwargs)), python_streams()
         # A table of cuts plans no replay, so it has no use for the functions.
         functions = self.code.noting(lambda: self.current.name) if cuts else nullcontext()
-        with eager_only(), self._noting_assignments(), functions:
+        with eager_only(self._use_all), self._noting_assignments(), functions:
             output = self.call_model(model, {name: m for name, m in self.modules.items() if name}, args, kwargs)
         self.changes_input = self._encoded((args, kwargs)) != inputs
         self.by_chance |= python_streams() != streams

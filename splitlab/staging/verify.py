@@ -106,8 +106,8 @@ class DryRun:
             return least
         stores = self._stores(least, trace)
         storing = set(stores) if self._are_read(stores, least) else set()
-        named = trace.code.keys_read(name for name in trace.code.ran if max(least.runs[name]) > 0)
-        perhaps = {name for name, entries in stores.items() if any(key in named for _, key in entries)}
+        later = {name: self.modules[name] for name in trace.code.ran if max(least.runs[name]) > 0}
+        perhaps = trace.code.may_be_read(stores, later, self.start.python) if stores else set()
         differences: dict[frozenset[str], str] = {}
         attempts = storing | perhaps, storing, storing | hooked, storing | hooked | custom
         for also_enter in dict.fromkeys(map(frozenset, attempts)):  # Each once: they are often the same.

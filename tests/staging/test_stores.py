@@ -233,13 +233,13 @@ def test_each_of_several_outstanding_passes_reads_its_own_value(store, kind):
     assert all(torch.equal(out, model(x)) for out, x in zip(outputs, batches, strict=True))
 
 
-@pytest.mark.parametrize("store", [by_key, in_a_namespace, in_a_global, on_the_class])
+@pytest.mark.parametrize("store", [store for store in STORES if store not in RARE])
 def test_a_read_on_a_branch_that_the_example_does_not_take(store):
+    read = STORES[store]
+
     def forward(self, x):
         out = self.c(self.b(self.a(x)))
-        if x[0, 0] < 0:
-            return out * (self.a.notes["last"] + self.a.config.last + LAST + self.a.shared)
-        return out
+        return out * (1 + read(self.a)) if x[0, 0] < 0 else out
 
     model, batches = net(forward, a=storing_model(store).a), [-rows().abs(), rows().abs()]
     front, back = sl.stages(model, "b", batches[1])

@@ -6,7 +6,7 @@ is an ``if``. Autograd then records the ordinary operators inside.
 """
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -62,9 +62,16 @@ class _InputFinder(TorchFunctionMode):
 
 
 @contextlib.contextmanager
-def higher_order_operators_as_python() -> Iterator[None]:
+def higher_order_operators_as_python(on_arguments: Callable[[Any], None] | None = None) -> Iterator[None]:
+    """``on_arguments`` is shown each call's arguments, since the compiled operator may read more of them."""
+
+    def call(operator: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if on_arguments:
+            on_arguments((args, kwargs))
+        return _as_python(operator, *args, **kwargs)
+
     before = HigherOrderOperator.__call__
-    HigherOrderOperator.__call__ = _as_python  # type: ignore[method-assign]
+    HigherOrderOperator.__call__ = call  # type: ignore[method-assign]
     try:
         yield
     finally:
