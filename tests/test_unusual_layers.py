@@ -1,6 +1,8 @@
 """Layers that aren't made of plain operators on plain tensors, through each helper that stands in autograd's way."""
 
 import functools
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -155,3 +157,24 @@ def test_a_split_trains_what_a_score_mod_closes_over(monkeypatch):
         model(x).square().mean().backward()
     twin(x).square().mean().backward()
     assert_same_grads(model, twin, 1e-5)
+
+
+FIRST_CALL = """
+import torch, splitlab as sl
+
+class Cond(torch.nn.Linear):
+    def forward(self, x):
+        return torch.cond(x.sum() > 0, lambda x: x @ self.weight, lambda x: -x @ self.weight, (x,))
+
+class Net(torch.nn.ModuleList):
+    def forward(self, x):
+        return self[1](self[0](x))
+
+model, x = Net([Cond(4, 4), Cond(4, 4)]), torch.ones(2, 4)
+front, back = sl.stages(model, "0", x)
+assert torch.equal(back(front(x)), model(x))
+"""
+
+
+def test_a_cond_that_is_the_first_to_use_the_compiler():
+    subprocess.run([sys.executable, "-c", FIRST_CALL], check=True, timeout=120)

@@ -38,7 +38,7 @@ def repeatable_backward() -> contextlib.AbstractContextManager[Any]:
 @contextlib.contextmanager
 def eager_only(on_arguments: Callable[[Any], None] | None = None) -> Iterator[None]:
     """In this block, compiled code runs as it was written. See ``higher_order.py`` for ``on_arguments``."""
-    if "torch._dynamo" not in sys.modules or C._dynamo.eval_frame.get_eval_frame_callback() not in (None, False):
+    if C._dynamo.eval_frame.get_eval_frame_callback() not in (None, False):
         yield
         return
     with torch.compiler.set_stance("force_eager"), higher_order_operators_as_python(on_arguments):
