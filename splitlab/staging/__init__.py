@@ -21,5 +21,5 @@ submodule that only returns a result. It *enters* one that holds a cut, or that 
     partition.py            traces again in each new situation (situation.py)
     stage.py                a stage as an ``nn.Module``, with its own weights, mode and copies
     sequential.py           an ``nn.Sequential`` needs none of this: it is sliced
-    pipeline.py             a stage on each rank of torchrun, with messages.py and tied.py
+    pipeline.py             a stage on each rank of torchrun, with messages.py, tied.py and joined_loss.py
 """

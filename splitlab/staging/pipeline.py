@@ -22,9 +22,10 @@ from ..core.devices import GPU_TYPE
 from ..core.errors import SplitlabError
 from ..core.nest import as_call, map_tensors
 from ..core.text import listing
-from ..split.losses import Grads, JoinedLoss, Loss
+from ..split.losses import Loss
 from ..split.microbatches import RowCheck, checked_count, refuse_gradient_hooks
 from .intercept import dotted
+from .joined_loss import Grads, JoinedLoss
 from .messages import gathered, receive, serialized
 from .partition import Partition
 from .refusals import NewPathError

@@ -19,7 +19,7 @@ from torch import nn
 import splitlab as sl
 from splitlab.course.models import ResNet18
 from splitlab.split.distributed import Pipeline
-from splitlab.split.losses import JoinedLoss
+from splitlab.staging.joined_loss import JoinedLoss
 from tests import architectures
 from tests.oracle import assert_same, assert_same_state
 from tests.staging.test_python import net
