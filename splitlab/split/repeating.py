@@ -19,6 +19,10 @@ from ..remote.transfer import can_travel
 from .copies import Copies
 
 
+def _has_its_own_operators(kind: type[Tensor]) -> bool:
+    return not issubclass(kind, RemoteTensor) and kind.__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
 class RepeatOperators(EagerDispatchMode):
     """``copies`` gets a copy of each result. It sends whatever else is needed: the batch, constants, and buffers."""
 
@@ -28,7 +32,7 @@ class RepeatOperators(EagerDispatchMode):
         self.same_draws = all(device_behind(place) == CPU for place in (first, copies.place))
 
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if not all(issubclass(kind, RemoteTensor) or kind is Tensor for kind in types):
+        if any(map(_has_its_own_operators, types)):
             return NotImplemented  # A subclass, such as a jagged tensor, goes first. Its plain operators come here.
         kwargs, operator = kwargs or {}, operator_of(function)
         if operator.is_view or (operator.is_inplace_view and not operator.resizes):
