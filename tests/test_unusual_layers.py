@@ -12,6 +12,7 @@ from torch.nn.attention import flex_attention as flex
 
 import splitlab as sl
 from tests.oracle import assert_same_grads, assert_same_state
+from tests.torchscript import needs_torchscript
 
 WIDTH = 16
 pytestmark = pytest.mark.filterwarnings("ignore:flex_attention called without", "ignore:`torch.jit.")
@@ -71,9 +72,10 @@ class Net(nn.Module):
 
 
 MKLDNN = pytest.param(Mkldnn, marks=pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="no MKLDNN"))
+TORCHSCRIPT = [pytest.param(layer, marks=needs_torchscript) for layer in (traced, scripted)]
 
 
-@pytest.fixture(params=[Cond, Flex, Jagged, MKLDNN, traced, scripted])
+@pytest.fixture(params=[Cond, Flex, Jagged, MKLDNN, *TORCHSCRIPT])
 def case(request):
     """A model, its twin and a batch."""
     return Net(request.param), Net(request.param), torch.randn(8, WIDTH), torch.randint(3, (8,))

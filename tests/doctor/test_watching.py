@@ -22,6 +22,7 @@ from splitlab.course.models import ResNet18
 from splitlab.doctor.rules import RULES
 from tests import architectures
 from tests.oracle import assert_same_state
+from tests.torchscript import needs_torchscript
 
 
 def mlp():
@@ -335,7 +336,7 @@ def test_a_step_whose_hooks_may_be_compiled_away_neither_raises_an_alarm_nor_hid
     assert said in (["never-cleared"], ["This runs compiled code."])
 
 
-@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
+@needs_torchscript
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script")
 def test_attention_can_be_scripted_inside_the_block():
     layer, x = nn.TransformerEncoderLayer(8, 2, 16, dropout=0.0), torch.randn(2, 3, 8)

@@ -16,6 +16,7 @@ from splitlab.course.models import ResNet18
 from tests.architectures import gpt2
 from tests.experts import Experts
 from tests.oracle import assert_same_grads, assert_same_state
+from tests.torchscript import needs_torchscript
 from tests.wrapped import Wrapped, wrap_parameters
 
 
@@ -672,7 +673,13 @@ class Gate(nn.Module):
 
 
 @pytest.mark.filterwarnings("ignore:Using `torch.compile", "ignore:`torch.jit.script` is deprecated")
-@pytest.mark.parametrize("hide", [torch.jit.script, lambda back: torch.compile(back, backend="aot_eager")])
+@pytest.mark.parametrize(
+    "hide",
+    [
+        pytest.param(lambda back: torch.jit.script(back), marks=needs_torchscript),
+        lambda back: torch.compile(back, backend="aot_eager"),
+    ],
+)
 def test_compiled_and_scripted_experts_of_limited_capacity_are_refused(hide):
     with pytest.raises(sl.SplitlabError, match="limited capacity"):
         sl.frozen_loss(hide(Gate(capacity=10)), rows(64), chunks=8)
@@ -694,7 +701,10 @@ def list_the_first(x, capacity):
 
 
 @pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated")
-@pytest.mark.parametrize("make", [lambda: torch.jit.script(route), lambda: count_off, lambda: list_the_first])
+@pytest.mark.parametrize(
+    "make",
+    [pytest.param(lambda: torch.jit.script(route), marks=needs_torchscript), lambda: count_off, lambda: list_the_first],
+)
 def test_a_capacity_is_refused_in_a_scripted_function_and_behind_a_threshold(make):
     limit = make()
     with pytest.raises(sl.SplitlabError, match="limited capacity"):

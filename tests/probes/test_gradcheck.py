@@ -12,6 +12,7 @@ import splitlab as sl
 from splitlab.course.models import ResNet18
 from tests.architectures import gpt2
 from tests.oracle import assert_same_state
+from tests.torchscript import needs_torchscript
 
 
 def function(forward, backward):
@@ -143,7 +144,7 @@ def test_it_names_a_parameter_and_a_nested_input():
     assert sl.check_gradients(lambda batch: batch["a"] * batch["b"].detach(), batch)
 
 
-@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
+@needs_torchscript
 @pytest.mark.filterwarnings("ignore:.*jit.script")
 def test_a_script_module():
     assert sl.check_gradients(torch.jit.script(nn.Linear(3, 2)), torch.randn(3))
