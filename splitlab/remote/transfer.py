@@ -24,11 +24,16 @@ LARGE = 1 << 25
 """From this many bytes on, copies of whole storages go to a memory-mapped file."""
 
 
+def has_its_own_operators(kind: type[Tensor]) -> bool:
+    """Whether a subclass other than ours defines ``__torch_dispatch__``. A jagged tensor does; a Parameter doesn't."""
+    return kind.__torch_dispatch__ is not Tensor.__torch_dispatch__ and not issubclass(kind, remote.RemoteTensor)
+
+
 def can_travel(tensor: Tensor) -> bool:
     """Whether ``tensor`` is only numbers in a storage. Sparse, nested and quantized tensors are more than that."""
     if isinstance(tensor, remote.RemoteTensor):
         return True
-    ordinary = type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__ and not is_legacy_batched(tensor)
+    ordinary = not has_its_own_operators(type(tensor)) and not is_legacy_batched(tensor)
     return (
         ordinary and tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_quantized or tensor.is_meta)
     )

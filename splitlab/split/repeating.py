@@ -14,13 +14,8 @@ from ..core.nest import map_operands, operands_in
 from ..remote.crossing import CPU, Place, device_behind, place_of
 from ..remote.dispatch import operator_of, written_by
 from ..remote.plans import RemoteOperator
-from ..remote.tensor import RemoteTensor
-from ..remote.transfer import can_travel
+from ..remote.transfer import can_travel, has_its_own_operators
 from .copies import Copies
-
-
-def _has_its_own_operators(kind: type[Tensor]) -> bool:
-    return not issubclass(kind, RemoteTensor) and kind.__torch_dispatch__ is not Tensor.__torch_dispatch__
 
 
 class RepeatOperators(EagerDispatchMode):
@@ -32,7 +27,7 @@ class RepeatOperators(EagerDispatchMode):
         self.same_draws = all(device_behind(place) == CPU for place in (first, copies.place))
 
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if any(map(_has_its_own_operators, types)):
+        if any(map(has_its_own_operators, types)):
             return NotImplemented  # A subclass, such as a jagged tensor, goes first. Its plain operators come here.
         kwargs, operator = kwargs or {}, operator_of(function)
         if operator.is_view or (operator.is_inplace_view and not operator.resizes):
